@@ -1,0 +1,1 @@
+"""Statistics, scaling, history and progress: pure JAX, with no optimizer and no I/O."""

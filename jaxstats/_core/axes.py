@@ -1,0 +1,57 @@
+"""Which named axes each leaf is split on, inside `shard_map`, `pmap` or `vmap`."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+from jax import lax
+from jax.sharding import PartitionSpec
+
+from jaxstats._core.leaves import is_measured, unbox
+
+Axes = tuple[Hashable, ...]
+
+
+def _is_spec(node: Any) -> bool:
+    return isinstance(node, PartitionSpec)
+
+
+def _names(entries: Any) -> Axes:
+    return tuple(dict.fromkeys(jax.tree.leaves([tuple(x) if _is_spec(x) else x for x in entries])))
+
+
+def all_axes(axis_name: Any) -> Axes:
+    """Every axis that `axis_name` mentions: it is a name, several, or a tree of PartitionSpecs."""
+    return _names(jax.tree.leaves(axis_name, is_leaf=_is_spec))
+
+
+def _varying(value: Any) -> frozenset[Hashable]:
+    return jax.typeof(value).manual_axis_type.varying  # type: ignore[no-any-return]
+
+
+def split_axes(tree: Any, axis_name: Any) -> tuple[Axes, ...]:
+    """For each measured leaf, the axes along which devices hold different parts of it."""
+    if any(map(_is_spec, jax.tree.leaves(axis_name, is_leaf=_is_spec))):
+
+        def spread(spec: Any, subtree: Any) -> list[Axes]:
+            return [_names([spec]) for x in jax.tree.leaves(subtree) if is_measured(x)]
+
+        specs, structure = jax.tree.flatten(unbox(axis_name), is_leaf=lambda x: x is None or _is_spec(x))
+        return tuple(sum(map(spread, specs, structure.flatten_up_to(unbox(tree))), []))
+    axes = all_axes(axis_name)
+    # Without check_vma, not even the device's own index is known to vary.
+    untracked = {axis for axis in axes if axis not in _varying(lax.axis_index(axis))}
+    leaves = filter(is_measured, jax.tree.leaves(tree))
+    return tuple(tuple(axis for axis in axes if axis in untracked or axis in _varying(x)) for x in leaves)
+
+
+def may_be_partitioned() -> bool:
+    """Whether the compiler may split an array of this trace over several devices."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return jax.device_count() > 1 and not (mesh.axis_names and mesh.are_all_axes_manual)
+
+
+def replicated(value: jax.Array) -> jax.Array:
+    """Gathers a small array on an Explicit mesh, where it could not be joined to others."""
+    sharding = jax.typeof(value).sharding
+    return jax.sharding.reshard(value, sharding.update(spec=PartitionSpec())) if any(sharding.spec) else value

@@ -1,0 +1,117 @@
+"""Raw sums over a tree, which add up over leaves, layers and devices."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxstats._core import kernels
+from jaxstats._core.axes import Axes, all_axes, split_axes
+from jaxstats._core.count import sum_words, to_words
+from jaxstats._core.layers import Rows
+from jaxstats._core.leaves import is_measured, real_dtype
+from jaxstats._core.passes import run_passes
+
+_MAX_PIECE = 2**32 - 1  # A kernel counts in uint32.
+
+
+class Tally(NamedTuple):
+    """The columns of `kernels.Pass`, with exact counts."""
+
+    sums: jax.Array
+    peaks: jax.Array
+    counts: jax.Array  # Words for all, the infinite and the NaN elements.
+
+    def _root_and_unit(self) -> tuple[jax.Array, jax.Array]:
+        squares = self.sums[..., kernels.SQUARES]
+        shrink, magnify = kernels.shrink_and_magnify(squares.dtype)
+        cases = [jnp.isinf(squares), squares < float(jnp.finfo(squares.dtype).tiny) * 2**70]
+        rescaled = [self.sums[..., kernels.SHRUNK_SQUARES], self.sums[..., kernels.MAGNIFIED_SQUARES]]
+        unit = jnp.where(cases[0], 1 / shrink, jnp.where(cases[1], 1 / magnify, jnp.ones_like(squares)))
+        return jnp.sqrt(jnp.where(cases[0], rescaled[0], jnp.where(cases[1], rescaled[1], squares))), unit
+
+    def norm(self, factor: Any = 1.0) -> jax.Array:
+        """The norm of the tree times `factor`, which is applied before anything can saturate."""
+        root, unit = self._root_and_unit()
+        norm = jnp.minimum(root * (unit * factor), jnp.finfo(root.dtype).max)
+        found = (self.counts != 0).any(-1)
+        return jnp.where(found[..., 2], jnp.nan, jnp.where(found[..., 1], jnp.inf, norm))
+
+
+def _pieces(x: jax.Array, rows: int) -> list[jax.Array]:
+    """Halves a leaf until its slices can be counted in 32 bits."""
+    if x.size <= _MAX_PIECE * rows:
+        return [x] if x.size else []
+    axis = max(range(rows > 1, x.ndim), key=lambda i: x.shape[i])
+    return [piece for half in jnp.split(x, [x.shape[axis] // 2], axis) for piece in _pieces(half, rows)]
+
+
+def _merge(tally: Tally, groups: Sequence[Sequence[int]]) -> Tally:
+    """One row for each group of rows. Gathers keep a fixed order of addition; scatters may not."""
+    index = np.full((len(groups), max([1, *map(len, groups)])), len(tally.sums))
+    for row, members in zip(index, groups, strict=True):
+        row[: len(members)] = members
+    sums, peaks, counts = (
+        jnp.concatenate([x, jnp.full((1, *x.shape[1:]), neutral, x.dtype)])[index]
+        for x, neutral in zip(tally, (0, -np.inf, 0), strict=True)
+    )
+    return Tally(sums.sum(1), peaks.max(1), sum_words(counts, lambda limbs: limbs.sum(1, dtype=jnp.uint32)))
+
+
+def _across_devices(tally: Tally, splits: Sequence[Axes], axes: Axes) -> Tally:
+    """Three collectives, whatever the tree. Of a leaf's replicas, only the first contributes."""
+    owned = jnp.ones(len(splits), bool)
+    for axis in axes:
+        owned &= np.array([axis in split for split in splits], bool) | (lax.axis_index(axis) == 0)
+    return Tally(
+        lax.psum(jnp.where(owned[:, None], tally.sums, 0), axes),
+        lax.pmax(jnp.where(owned[:, None], tally.peaks, -jnp.inf), axes),
+        sum_words(jnp.where(owned[:, None, None], tally.counts, 0), lambda limbs: lax.psum(limbs, axes)),
+    )
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _measure(
+    leaves: list[jax.Array], rows: Rows | None, splits: tuple[Axes, ...], axes: Axes
+) -> tuple[Tally, Tally | None]:
+    dtype = real_dtype(leaves)
+    slices = rows.slices if rows else [1] * len(leaves)
+    arrays, array_rows, sizes, row_splits = [], [], [], []
+    rows_of_slice: list[list[int]] = []
+    for leaf, n, split in zip(leaves, slices, splits, strict=True):
+        own: list[list[int]] = [[] for _ in range(n)]
+        for piece in _pieces(leaf, n):
+            arrays.append(piece)
+            array_rows.append(n)
+            for members in own:
+                members.append(len(sizes))
+                sizes.append(math.prod(piece.shape) // n)
+                row_splits.append(split)
+        rows_of_slice += own
+
+    if arrays:
+        sums, peaks, flaws = run_passes(arrays, array_rows, dtype)
+        tally = Tally(sums, peaks, jnp.concatenate([to_words(sizes)[:, None], to_words(flaws)], 1))
+        tally = _across_devices(tally, row_splits, axes) if axes else tally
+    else:
+        tally = Tally(jnp.zeros((0, 5), dtype), jnp.zeros((0, 2), dtype), jnp.zeros((0, 3, 2), jnp.uint32))
+
+    counts = sum_words(tally.counts, lambda limbs: limbs.sum(0, dtype=jnp.uint32))
+    total = Tally(tally.sums.sum(0), tally.peaks.max(0, initial=-jnp.inf), counts)
+    if rows is None:
+        return total, None
+    groups = [[row for i in members for row in rows_of_slice[i]] for members in rows.members]
+    return total, tally if groups == [[i] for i in range(len(sizes))] else _merge(tally, groups)
+
+
+def measure(tree: Any, rows: Rows | None = None, axis_name: Any = None) -> tuple[Tally, Tally | None]:
+    """Returns the detached tally of the whole tree and, from the same pass, that of `rows`."""
+    leaves = [lax.stop_gradient(x) for x in jax.tree.leaves(tree) if is_measured(x)]
+    return _measure(leaves, rows, split_axes(tree, axis_name), all_axes(axis_name))  # type: ignore[no-any-return]

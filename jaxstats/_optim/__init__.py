@@ -1,0 +1,1 @@
+"""The optax transformations, and the functions that read their state."""
