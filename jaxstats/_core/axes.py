@@ -26,7 +26,7 @@ def all_axes(axis_name: Any) -> Axes:
 
 
 def _varying(value: Any) -> frozenset[Hashable]:
-    return jax.typeof(value).manual_axis_type.varying  # type: ignore[no-any-return]
+    return jax.typeof(value).manual_axis_type.varying
 
 
 def split_axes(tree: Any, axis_name: Any) -> tuple[Axes, ...]:

@@ -73,7 +73,7 @@ class GradientStats(NamedTuple):
 
     def merge(self, other: GradientStats) -> GradientStats:
         """The statistics of both trees together."""
-        return _merge(self, other)  # type: ignore[no-any-return]
+        return _merge(self, other)
 
 
 def blank_stats(shape: tuple[int, ...], dtype: Any) -> GradientStats:
@@ -132,7 +132,7 @@ def gradient_stats(tree: Any, *, axis_name: Any = None) -> GradientStats:
     >>> gradient_stats({"w": jnp.array([3.0, -4.0])})
     GradientStats(global_norm=5, min_value=-4, max_value=3, mean_value=-0.5, num_parameters=2, ...)
     """
-    return summarize(measure(tree, axis_name=axis_name)[0])  # type: ignore[no-any-return]
+    return summarize(measure(tree, axis_name=axis_name)[0])
 
 
 def layer_stats(
@@ -154,4 +154,4 @@ def layer_stats(
       axis_name: as in `gradient_stats`.
     """
     rows = Grouping(depth, include, stacked).rows(tree)
-    return summarize(measure(tree, rows, axis_name)[1])  # type: ignore[no-any-return]
+    return summarize(measure(tree, rows, axis_name)[1])

@@ -22,7 +22,7 @@ _BUNDLE_SHARE = 0.03
 
 
 def _join(parts: Sequence[Pass]) -> Pass:
-    return jax.tree.map(lambda *columns: jnp.concatenate([replicated(x) for x in columns]), *parts)  # type: ignore[no-any-return]
+    return jax.tree.map(lambda *columns: jnp.concatenate([replicated(x) for x in columns]), *parts)
 
 
 def _one_by_one(kernel: Kernel, arrays: Arrays, rows: Sequence[int], dtype: Any) -> Pass:
@@ -46,7 +46,7 @@ def _alike(kernel: Kernel, arrays: Arrays, rows: int, dtype: Any) -> Pass:
     if len(bundles) == 1:
         return kernel(bundles[0](), size * rows, dtype)
     found = lax.map(lambda i: kernel(lax.switch(i, bundles), size * rows, dtype), jnp.arange(len(bundles)))
-    return jax.tree.map(lambda x: x.reshape(len(padded) * rows, -1)[: len(arrays) * rows], found)  # type: ignore[no-any-return]
+    return jax.tree.map(lambda x: x.reshape(len(padded) * rows, -1)[: len(arrays) * rows], found)
 
 
 def _bundled(kernel: Kernel, arrays: Arrays, rows: Sequence[int], dtype: Any) -> Pass:
@@ -56,7 +56,7 @@ def _bundled(kernel: Kernel, arrays: Arrays, rows: Sequence[int], dtype: Any) ->
     found = _join([_alike(kernel, [arrays[i] for i in group], n, dtype) for (_, n), group in groups.items()])
     starts = np.cumsum([0, *rows])
     order = np.concatenate([np.arange(starts[i], starts[i + 1]) for group in groups.values() for i in group])
-    return jax.tree.map(lambda x: x[np.argsort(order)], found)  # type: ignore[no-any-return]
+    return jax.tree.map(lambda x: x[np.argsort(order)], found)
 
 
 @jax.custom_batching.custom_vmap
@@ -81,9 +81,9 @@ def _quick_first(quick: Pass, careful: Callable[[], Pass], sizes: np.ndarray) ->
     full = Pass(sums, quick.peaks, jnp.zeros_like(quick.peaks, jnp.uint32))
 
     def mended() -> Pass:
-        return jax.tree.map(functools.partial(jnp.where, trusted[:, None]), full, careful())  # type: ignore[no-any-return]
+        return jax.tree.map(functools.partial(jnp.where, trusted[:, None]), full, careful())
 
-    return lax.cond(_all_runs(trusted), lambda: full, mended)  # type: ignore[no-any-return]
+    return lax.cond(_all_runs(trusted), lambda: full, mended)
 
 
 def on_cpu(arrays: Arrays, rows: Sequence[int], dtype: Any, partitioned: bool) -> Pass:
@@ -103,7 +103,7 @@ def on_accelerator(arrays: Arrays, rows: Sequence[int], dtype: Any) -> Pass:
 
 def run_passes(arrays: Arrays, rows: Sequence[int], dtype: Any) -> Pass:
     """Measures `rows[i]` slices of each `arrays[i]`, none of them empty."""
-    return lax.platform_dependent(  # type: ignore[no-any-return]
+    return lax.platform_dependent(
         cpu=lambda: on_cpu(arrays, rows, dtype, may_be_partitioned()),
         default=lambda: on_accelerator(arrays, rows, dtype),
     )

@@ -114,4 +114,4 @@ def _measure(
 def measure(tree: Any, rows: Rows | None = None, axis_name: Any = None) -> tuple[Tally, Tally | None]:
     """Returns the detached tally of the whole tree and, from the same pass, that of `rows`."""
     leaves = [lax.stop_gradient(x) for x in jax.tree.leaves(tree) if is_measured(x)]
-    return _measure(leaves, rows, split_axes(tree, axis_name), all_axes(axis_name))  # type: ignore[no-any-return]
+    return _measure(leaves, rows, split_axes(tree, axis_name), all_axes(axis_name))

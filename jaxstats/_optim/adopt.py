@@ -1,0 +1,129 @@
+"""Taking over a checkpoint that was made with other settings."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxstats._core.history import HistoryState
+from jaxstats._core.leaves import unbox
+from jaxstats._optim.state import GuardState, Parts, TrackState
+
+_Address = tuple[tuple[str, ...], int]
+
+
+def _fields(node: Any) -> Mapping[str, Any]:
+    """A NamedTuple that was restored without a target is a dict."""
+    return node if isinstance(node, Mapping) else node._asdict()
+
+
+def _is_ours(node: Any) -> bool:
+    restored = isinstance(node, Mapping) and "monitors" in node and set(node) <= set(GuardState._fields)
+    return restored or isinstance(node, (GuardState, TrackState))
+
+
+def _strip(tree: Any, monitors: list[tuple[str, Parts]]) -> Any:
+    """Returns the state as it would be without jaxstats, and collects what it leaves out."""
+
+    def unwrap(node: Any) -> Any:
+        if not _is_ours(node):
+            return node
+        monitors.extend(_fields(node)["monitors"].items())
+        return _strip(_fields(node).get("inner_state"), monitors)
+
+    return jax.tree.map(unwrap, tree, is_leaf=_is_ours)
+
+
+def _addressed(tree: Any) -> dict[_Address, Any]:
+    """Keys leaves by their names and their rank among namesakes, since places in a chain shift."""
+    namesakes = defaultdict(list)
+    leaves = jax.tree.leaves_with_path(unbox(tree))
+    for i, (path, _) in enumerate(leaves):
+        keys = [jax.tree_util.keystr((key,), simple=True) for key in path]
+        namesakes[tuple(k for k in keys if not k.isdecimal())].append(([int(k) for k in keys if k.isdecimal()], i))
+    addresses = {i: (names, rank) for names, found in namesakes.items() for rank, (_, i) in enumerate(sorted(found))}
+    return {addresses[i]: leaf for i, (_, leaf) in enumerate(leaves)}
+
+
+def _like(fresh: Any, saved: Any) -> Any:
+    """A copy of `saved` with the type and sharding of `fresh`."""
+    if not isinstance(fresh, jax.Array):
+        return saved
+    value = jnp.array(saved, fresh.dtype)
+    return jax.device_put(value, fresh.sharding) if getattr(fresh, "committed", False) else value
+
+
+def _fill(fresh: Any, saved: Any) -> Any:
+    wanted, found = _addressed(fresh), _addressed(saved)
+    for address in [*wanted, *found]:
+        shapes = [np.shape(leaves[address]) if address in leaves else "nothing" for leaves in (wanted, found)]
+        if shapes[0] != shapes[1]:
+            raise ValueError(
+                f"At {'/'.join(address[0]) or 'the top'}, the fresh state has {shapes[0]} and the saved one has "
+                f"{shapes[1]}. adopt changes only what jaxstats adds: the optimizer and the model must be the same."
+            )
+    return jax.tree.structure(fresh).unflatten([_like(leaf, found[address]) for address, leaf in wanted.items()])
+
+
+def _resized(fresh: HistoryState, saved: Any) -> dict[str, Any]:
+    """Keeps the newest norms that fit."""
+    window = _fields(unbox(saved))["recent_norms"]
+    empty = unbox(fresh).recent_norms
+    return {**_fields(saved), "recent_norms": jnp.concatenate([empty, window], -1)[..., -empty.shape[-1] :]}
+
+
+def _carry_over(fresh: Parts, saved: Parts) -> Parts:
+    def one(key: str) -> Any:
+        if key not in saved:
+            return fresh[key]
+        if key == "layers" and np.shape(_fields(unbox(saved[key]))["global_norm"]) != unbox(fresh[key])[0].shape:
+            return fresh[key]
+        return _fill(fresh[key], _resized(fresh[key], saved[key]) if key == "history" else saved[key])
+
+    return {key: one(key) for key in fresh}
+
+
+def _pair(fresh: list[str], saved: list[str]) -> dict[int, int]:
+    """Pairs monitors by name, and then those that were renamed."""
+    pairs: dict[int, int] = {}
+    for i, name in enumerate(fresh):
+        pairs |= {i: j for j in reversed(range(len(saved))) if saved[j] == name and j not in pairs.values()}
+    new, old = [i for i in range(len(fresh)) if i not in pairs], sorted(set(range(len(saved))) - set(pairs.values()))
+    if new and old and len(new) != len(old):
+        raise ValueError(f"Cannot tell which of {saved} became which of {fresh}. Keep the names that stay.")
+    return pairs | dict(zip(new, old, strict=False))
+
+
+def adopt(fresh_state: Any, saved_state: Any) -> Any:
+    """Fills `fresh_state`, from `tx.init`, with all that still applies in `saved_state`.
+
+    The saved state may lack the guard, or have other `layers`, another window, scaler or name.
+    It may also be the plain dicts and lists that a checkpoint gives when read without a target.
+    The optimizer's own state, the loss scale, the counters and the newest norms carry on.
+
+    >>> import optax, jaxstats as js
+    >>> params, adam = jnp.ones(2), optax.adam(0.1)
+    >>> _, saved = adam.update(params, adam.init(params))
+    >>> int(adopt(js.guard(adam).init(params), saved).inner_state[0].count)
+    1
+    """
+    if isinstance(fresh_state, HistoryState):
+        return _fill(fresh_state, _resized(fresh_state, saved_state))
+    fresh: list[tuple[str, Parts]] = []
+    saved: list[tuple[str, Parts]] = []
+    leaves = iter(jax.tree.leaves(_fill(_strip(fresh_state, fresh), _strip(saved_state, saved))))
+    pairs = _pair([name for name, _ in fresh], [name for name, _ in saved])
+    monitors = iter(
+        {name: _carry_over(parts, saved[pairs[i]][1]) if i in pairs else parts} for i, (name, parts) in enumerate(fresh)
+    )
+
+    def rebuild(node: Any) -> Any:
+        if not _is_ours(node):
+            return next(leaves)
+        own = next(monitors)
+        return type(node)(jax.tree.map(rebuild, node.inner_state, is_leaf=_is_ours), own)
+
+    return jax.tree.map(rebuild, fresh_state, is_leaf=_is_ours)

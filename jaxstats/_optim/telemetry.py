@@ -1,0 +1,98 @@
+"""Reading a guard or tracker."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxstats._core.display import displayed
+from jaxstats._core.gradients import GradientStats
+from jaxstats._core.history import HistoryReport, report_of
+from jaxstats._core.scaler import GradScalerStats
+from jaxstats._optim.placement import find_all, nothing_found
+from jaxstats._optim.state import Outcome, Parts, outcome_name
+
+
+@displayed(
+    *("step_count", "outcome", "gradients.global_norm", "clipped_norm", "loss_scale"),
+    *("skipped_steps", "history.num_spikes", "stalled", "update_norm", "param_norm"),
+    outcome=np.vectorize(outcome_name, otypes=[str]),
+)
+class Telemetry(NamedTuple):
+    """What the last call of `update` saw and did. What is turned off is None.
+
+    Attributes:
+      step_count: the calls of `update` so far, accumulating ones included.
+      applied_steps, skipped_steps, consecutive_skips: these count whole windows of `accumulate`.
+      applied: this call changed the parameters.
+      outcome: a code from `Outcome`.
+      stalled: ten or more steps in a row were skipped, the last for a NaN or infinity that
+        no lower loss scale can mend.
+      is_spike, spike_threshold: the history's verdict; the threshold is 0 until its window is full.
+      gradients, layers: statistics of the unscaled gradients, before clipping.
+      clipped_norm, max_grad_norm: the norm after clipping, and the cap.
+      history: the report on all norms so far.
+      loss_scale: the scale that this step used.
+      scaler: the scale for the next step.
+      update_norm, param_norm: of the updates, and of the parameters before them.
+    """
+
+    step_count: jax.Array
+    applied_steps: jax.Array
+    skipped_steps: jax.Array
+    consecutive_skips: jax.Array
+    applied: jax.Array
+    outcome: jax.Array
+    stalled: jax.Array
+    is_spike: jax.Array | None
+    gradients: GradientStats
+    clipped_norm: jax.Array | None
+    history: HistoryReport | None
+    loss_scale: jax.Array | None
+    scaler: GradScalerStats | None
+    layers: GradientStats | None
+    update_norm: jax.Array | None
+    param_norm: jax.Array | None
+    max_grad_norm: jax.Array | None
+    spike_threshold: jax.Array | None
+
+
+@jax.jit
+def _read(parts: Parts) -> Telemetry:
+    steps, history, scaler = parts["steps"], parts.get("history"), parts.get("scaler")
+    record = Telemetry(
+        step_count=steps.calls_seen,
+        applied_steps=steps.applied_steps,
+        skipped_steps=steps.skipped_steps,
+        consecutive_skips=steps.consecutive_skips,
+        applied=steps.outcome == Outcome.APPLIED.value,
+        outcome=steps.outcome,
+        stalled=steps.stalled,
+        is_spike=history and history.is_spike,
+        gradients=parts["gradients"],
+        clipped_norm=parts.get("clipped_norm"),
+        history=history and report_of(history),
+        loss_scale=parts.get("scale_used"),
+        scaler=scaler and GradScalerStats(scaler.loss_scale, scaler.good_streak, jnp.ones_like(steps.stalled)),
+        layers=parts.get("layers"),
+        update_norm=parts.get("update_norm"),
+        param_norm=parts.get("param_norm"),
+        max_grad_norm=parts.get("norm_cap"),
+        spike_threshold=history and history.spike_threshold,
+    )
+    return jax.tree.map(jnp.copy, record)  # The record must outlive a donation of the state.
+
+
+def telemetry(opt_state: Any, name: str | None = None) -> Telemetry:
+    """Reads the guard or tracker in `opt_state`, at any depth; among several, the one called `name`."""
+    everything = find_all(opt_state)
+    if not everything:
+        raise nothing_found("guard or tracker", opt_state)
+    matches = [found for found in everything if name in (None, found.name)]
+    if len(matches) != 1:
+        raise ValueError(
+            f"name={name!r} matches {len(matches)} of the guards and trackers {[found.name for found in everything]}. "
+            "Give each its own name, and pass one of them."
+        )
+    return _read({key: part for key, part in matches[0].parts.items() if key != "accumulation"})
