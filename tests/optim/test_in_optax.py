@@ -1,0 +1,102 @@
+"""The guard inside and around optax's own wrappers."""
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+
+import jaxstats as js
+from tests.helpers import NAN, assert_close, assert_same, run_steps
+
+SGD, ADAM = optax.sgd(1.0), optax.adam(0.1)
+PARAMS = {"b": jnp.ones(3), "w": jnp.ones((3, 3))}
+LABELS, ONLY_W = {"b": "b", "w": "w"}, {"b": False, "w": True}
+INNERS = {
+    "chain": optax.chain(optax.add_decayed_weights(0.1), ADAM),
+    "partition": optax.partition({"b": optax.set_to_zero(), "w": ADAM}, LABELS),
+    "masked": optax.masked(ADAM, ONLY_W),
+    "inject_hyperparams": optax.inject_hyperparams(optax.adam)(optax.linear_schedule(0.1, 0.0, 9)),
+    "reduce_on_plateau": optax.chain(ADAM, optax.contrib.reduce_on_plateau(patience=1)),
+    "MultiSteps": optax.MultiSteps(optax.chain(ADAM, optax.contrib.reduce_on_plateau(patience=1)), 2),
+    "schedule_free": optax.contrib.schedule_free_adamw(0.1),
+    "muon": optax.contrib.muon(0.1),
+}
+
+
+def scaled(inner, **options):
+    return js.guard(inner, scaler=js.GradScaler(4.0, min_scale=4.0), **options)
+
+
+@pytest.mark.parametrize("inner", INNERS.values(), ids=INNERS)
+def test_around(inner):
+    grads = jax.tree.map(lambda x: jax.random.normal(jax.random.key(0), (6, *x.shape)), PARAMS)
+    _, expected, _ = run_steps(optax.chain(js.track(), inner), grads, value=jnp.ones(6))
+    spoiled = jax.tree.map(lambda x: jnp.insert(4 * x, 3, NAN, 0), grads)
+    _, updates, _ = run_steps(scaled(inner), spoiled, value=jnp.ones(7))
+    assert_close(updates, jax.tree.map(lambda x: jnp.insert(x, 3, 0, 0), expected), 1e-4, 1e-6)
+
+
+OUTERS = {
+    "chain": lambda tx: optax.chain(tx, optax.scale(0.5)),
+    "partition": lambda tx: optax.partition({"b": optax.set_to_zero(), "w": tx}, LABELS),
+    "masked": lambda tx: optax.masked(tx, ONLY_W),
+    "inject_hyperparams": lambda tx: optax.inject_hyperparams(lambda s: optax.chain(tx, optax.scale(s)))(0.5),
+    "schedule_free": lambda tx: optax.contrib.schedule_free(tx, 0.1),
+    "reduce_on_plateau": lambda tx: optax.chain(tx, optax.contrib.reduce_on_plateau()),
+}
+
+
+@pytest.mark.parametrize("outer", OUTERS.values(), ids=OUTERS)
+def test_inside(outer):
+    grads = jax.tree.map(lambda x: jnp.stack([x, x * NAN, x]), PARAMS)
+    _, updates, records = run_steps(outer(js.guard(ADAM, layers=True)), grads, value=jnp.ones(3))
+    assert records.applied.tolist() == [True, False, True] and jnp.isfinite(updates["w"]).all()
+
+
+def test_inject_hyperparams_may_set_the_cap():
+    tx = optax.inject_hyperparams(js.guard, static_args="accumulate")(SGD, max_grad_norm=2.0)
+    state = optax.tree.set(tx.init(jnp.ones(())), max_grad_norm=jnp.float32(3))
+    assert_close(run_steps(tx, [9.0], state)[1], -3)
+
+
+def test_tree_set_and_tree_get_pass_over_the_guard():
+    tx = scaled(INNERS["reduce_on_plateau"], layers=True, accumulate=2, max_grad_norm=1.0)
+    state = tx.init(PARAMS)
+    changed = optax.tree.set(state, scale=0.5)
+    assert optax.tree.get(changed, "scale") == 0.5
+    assert_same(changed.monitors, state.monitors)
+    assert optax.tree.get(scaled(ADAM).init(PARAMS), "count") == 0
+
+
+def test_a_line_search_works_without_a_scaler():
+    def loss(x):
+        return jnp.sum((x - 3) ** 2)
+
+    tx, x = js.guard(optax.lbfgs()), jnp.zeros(2)
+
+    @jax.jit
+    def step(x, state):
+        value, grad = js.value_and_grad(loss, state)(x)
+        updates, state = tx.update(grad, state, x, value=value, grad=grad, value_fn=loss)
+        return x + updates, state
+
+    assert_close(step(*step(x, tx.init(x)))[0], 3)
+    with pytest.raises(ValueError, match="line search"):
+        scaled(optax.lbfgs()).init(x)
+
+
+@pytest.mark.parametrize(
+    ("tx", "message"),
+    [
+        (optax.chain(optax.clip_by_global_norm(1.0), scaled(SGD)), "after another link"),
+        (optax.MultiSteps(js.guard(SGD), 2), "accumulate=k"),
+        (optax.apply_if_finite(scaled(SGD), 5), "apply_if_finite"),
+        (OUTERS["partition"](scaled(SGD)), "partition"),
+        (optax.chain(scaled(SGD), scaled(SGD, name="second")), "one guard with a scaler"),
+        (js.guard(scaled(SGD)), "outer one"),
+        (js.track(), "no guard"),
+    ],
+)
+def test_a_wrong_placement_raises(tx, message):
+    with pytest.raises(ValueError, match=message):
+        js.scale_loss(1.0, tx.init(PARAMS))
