@@ -1,14 +1,70 @@
 """Training telemetry for JAX."""
 
+from jaxstats import metrics, plot
+from jaxstats._analysis.diagnose import Finding, diagnose
+from jaxstats._analysis.load import load
+from jaxstats._analysis.run import Run
 from jaxstats._core.count import Count
 from jaxstats._core.gradients import GradientStats, gradient_stats, layer_stats
 from jaxstats._core.history import HistoryReport, NormHistory, analyze_history
 from jaxstats._core.layers import layer_names
+from jaxstats._core.progress import Progress
 from jaxstats._core.scaler import GradScaler, GradScalerStats
+from jaxstats._core.snapshot import GpuTimingStats, TrainingSnapshot
+from jaxstats._host.clock import Clock
+from jaxstats._host.events import TensorBoardWriter
+from jaxstats._host.logger import RunLogger
+from jaxstats._host.progress_bar import ProgressBar
+from jaxstats._host.scalars import scalars
+from jaxstats._host.writers import CsvWriter, WandbWriter
 from jaxstats._optim.adopt import adopt
 from jaxstats._optim.guard import guard
 from jaxstats._optim.helpers import scale_loss, unless_skipped, value_and_grad
+from jaxstats._optim.incident import Incident
 from jaxstats._optim.recorder import FlightRecorder
 from jaxstats._optim.state import Outcome
 from jaxstats._optim.telemetry import Telemetry, telemetry
 from jaxstats._optim.track import track
+from jaxstats.metrics._definition import MetricDefinition, NumericAttributes
+
+__all__ = [
+    "Clock",
+    "Count",
+    "CsvWriter",
+    "Finding",
+    "FlightRecorder",
+    "GpuTimingStats",
+    "GradScaler",
+    "GradScalerStats",
+    "GradientStats",
+    "HistoryReport",
+    "Incident",
+    "MetricDefinition",
+    "NormHistory",
+    "NumericAttributes",
+    "Outcome",
+    "Progress",
+    "ProgressBar",
+    "Run",
+    "RunLogger",
+    "Telemetry",
+    "TensorBoardWriter",
+    "TrainingSnapshot",
+    "WandbWriter",
+    "adopt",
+    "analyze_history",
+    "diagnose",
+    "gradient_stats",
+    "guard",
+    "layer_names",
+    "layer_stats",
+    "load",
+    "metrics",
+    "plot",
+    "scalars",
+    "scale_loss",
+    "telemetry",
+    "track",
+    "unless_skipped",
+    "value_and_grad",
+]

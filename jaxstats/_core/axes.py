@@ -7,6 +7,7 @@ import jax
 from jax import lax
 from jax.sharding import PartitionSpec
 
+from jaxstats._core.checks import is_traced
 from jaxstats._core.leaves import is_measured, unbox
 
 Axes = tuple[Hashable, ...]
@@ -45,8 +46,10 @@ def split_axes(tree: Any, axis_name: Any) -> tuple[Axes, ...]:
     return tuple(tuple(axis for axis in axes if axis in untracked or axis in _varying(x)) for x in leaves)
 
 
-def may_be_partitioned() -> bool:
-    """Whether the compiler may split an array of this trace over several devices."""
+def may_be_partitioned(arrays: list[Any]) -> bool:
+    """Whether the compiler may split one of `arrays` over several devices. A tracer does not tell."""
+    if not is_traced(arrays):
+        return any(isinstance(x, jax.Array) and len(x.sharding.device_set) > 1 for x in arrays)
     mesh = jax.sharding.get_abstract_mesh()
     return jax.device_count() > 1 and not (mesh.axis_names and mesh.are_all_axes_manual)
 

@@ -28,7 +28,8 @@ def to_words(value: Any) -> Any:
         return value.words
     if not isinstance(value, jax.Array):
         wide = np.asarray(value)
-        if wide.dtype.kind not in "biuf" or np.any(wide % 1 != 0) or np.any(np.abs(wide) >= 2**63):
+        kind = wide.dtype.kind
+        if kind not in "biuf" or (kind in "uf" and np.any((wide % 1 != 0) | (np.abs(wide) >= 2**63))):
             raise TypeError(f"A count needs whole numbers below 2**63, got {value!r}.")
         wide = wide.astype(np.int64)
         return np.stack([wide & 0xFFFFFFFF, wide >> 32], -1).astype(np.uint32)
@@ -39,9 +40,10 @@ def to_words(value: Any) -> Any:
 
 
 def add_words(a: Any, b: Any) -> jax.Array:
-    a, b = jnp.broadcast_arrays(a, b)
-    low = a[..., 0] + b[..., 0]
-    return jnp.stack([low, a[..., 1] + b[..., 1] + (low < a[..., 0]).astype(jnp.uint32)], -1)
+    xp: Any = np if isinstance(a, np.ndarray) and isinstance(b, np.ndarray) else jnp  # Fetched counts stay on the host.
+    a, b = xp.broadcast_arrays(a, b)
+    low = a[..., :1] + b[..., :1]
+    return xp.concatenate([low, a[..., 1:] + b[..., 1:] + (low < a[..., :1]).astype(np.uint32)], -1)
 
 
 def subtract_words(a: Any, b: Any) -> jax.Array:
@@ -136,6 +138,11 @@ class Count:
     @property
     def ndim(self) -> int:
         return len(self.shape)
+
+    @property
+    def dtype(self) -> np.dtype:
+        """What `jnp.asarray` converts to. Naming it makes a count that does not fit raise, not wrap."""
+        return jax.dtypes.canonicalize_dtype(np.int64)
 
     def astype(self, dtype: Any) -> Any:
         """Rounds to a float type, or converts to an integer type that holds the value."""

@@ -106,7 +106,9 @@ def _reduce_blocks(x: jax.Array, careful: bool) -> tuple[jax.Array, ...]:
     operands = (x * jnp.where(odd == 0, x, 1), order, *flaws)
     starts = (x.dtype.type(0), lowest, np.uint32(0))[: len(operands)]
     merges = (lax.add, lax.max, lax.add)
-    return lax.reduce(operands, starts, lambda a, b: tuple(f(p, q) for f, p, q in zip(merges, a, b, strict=False)), (3,))
+    return lax.reduce(
+        operands, starts, lambda a, b: tuple(f(p, q) for f, p, q in zip(merges, a, b, strict=False)), (3,)
+    )
 
 
 def _fused(x: jax.Array, rows: int, dtype: Any, careful: bool) -> Pass:

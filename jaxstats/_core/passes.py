@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from jaxstats._core import kernels
-from jaxstats._core.axes import may_be_partitioned, replicated
+from jaxstats._core.axes import replicated
 from jaxstats._core.kernels import Pass
 
 Kernel = Callable[[jax.Array, int, Any], Pass]
@@ -29,6 +29,10 @@ def _one_by_one(kernel: Kernel, arrays: Arrays, rows: Sequence[int], dtype: Any)
     return _join([kernel(x, n, dtype) for x, n in zip(arrays, rows, strict=True)])
 
 
+def _bundle(arrays: Arrays) -> jax.Array:
+    return lax.concatenate([x[None] if x.ndim == 0 else x for x in arrays], 0)
+
+
 def _alike(kernel: Kernel, arrays: Arrays, rows: int, dtype: Any) -> Pass:
     """Measures arrays of one type. Small ones share a kernel, to save compile time.
 
@@ -39,10 +43,7 @@ def _alike(kernel: Kernel, arrays: Arrays, rows: int, dtype: Any) -> Pass:
     if size < 3:
         return _one_by_one(kernel, arrays, [rows] * len(arrays), dtype)
     padded = [*arrays, *arrays[: -len(arrays) % size]]
-    bundles = [
-        lambda i=i: lax.concatenate([jnp.atleast_1d(x) if x.ndim == 0 else x for x in padded[i : i + size]], 0)
-        for i in range(0, len(padded), size)
-    ]
+    bundles = [functools.partial(_bundle, padded[i : i + size]) for i in range(0, len(padded), size)]
     if len(bundles) == 1:
         return kernel(bundles[0](), size * rows, dtype)
     found = lax.map(lambda i: kernel(lax.switch(i, bundles), size * rows, dtype), jnp.arange(len(bundles)))
@@ -101,9 +102,9 @@ def on_accelerator(arrays: Arrays, rows: Sequence[int], dtype: Any) -> Pass:
     return _one_by_one(kernels.plain_careful, arrays, rows, dtype)
 
 
-def run_passes(arrays: Arrays, rows: Sequence[int], dtype: Any) -> Pass:
+def run_passes(arrays: Arrays, rows: Sequence[int], dtype: Any, partitioned: bool) -> Pass:
     """Measures `rows[i]` slices of each `arrays[i]`, none of them empty."""
     return lax.platform_dependent(
-        cpu=lambda: on_cpu(arrays, rows, dtype, may_be_partitioned()),
+        cpu=lambda: on_cpu(arrays, rows, dtype, partitioned),
         default=lambda: on_accelerator(arrays, rows, dtype),
     )

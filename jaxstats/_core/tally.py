@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from jaxstats._core import kernels
-from jaxstats._core.axes import Axes, all_axes, split_axes
+from jaxstats._core.axes import Axes, all_axes, may_be_partitioned, split_axes
 from jaxstats._core.count import sum_words, to_words
 from jaxstats._core.layers import Rows
 from jaxstats._core.leaves import is_measured, real_dtype
@@ -77,9 +77,9 @@ def _across_devices(tally: Tally, splits: Sequence[Axes], axes: Axes) -> Tally:
     )
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
 def _measure(
-    leaves: list[jax.Array], rows: Rows | None, splits: tuple[Axes, ...], axes: Axes
+    leaves: list[jax.Array], rows: Rows | None, splits: tuple[Axes, ...], axes: Axes, partitioned: bool
 ) -> tuple[Tally, Tally | None]:
     dtype = real_dtype(leaves)
     slices = rows.slices if rows else [1] * len(leaves)
@@ -97,7 +97,7 @@ def _measure(
         rows_of_slice += own
 
     if arrays:
-        sums, peaks, flaws = run_passes(arrays, array_rows, dtype)
+        sums, peaks, flaws = run_passes(arrays, array_rows, dtype, partitioned)
         tally = Tally(sums, peaks, jnp.concatenate([to_words(sizes)[:, None], to_words(flaws)], 1))
         tally = _across_devices(tally, row_splits, axes) if axes else tally
     else:
@@ -114,4 +114,4 @@ def _measure(
 def measure(tree: Any, rows: Rows | None = None, axis_name: Any = None) -> tuple[Tally, Tally | None]:
     """Returns the detached tally of the whole tree and, from the same pass, that of `rows`."""
     leaves = [lax.stop_gradient(x) for x in jax.tree.leaves(tree) if is_measured(x)]
-    return _measure(leaves, rows, split_axes(tree, axis_name), all_axes(axis_name))
+    return _measure(leaves, rows, split_axes(tree, axis_name), all_axes(axis_name), may_be_partitioned(leaves))

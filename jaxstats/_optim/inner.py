@@ -70,6 +70,8 @@ def step_if(ok: jax.Array, step: Callable[[], tuple[Any, Any]], old_state: Any) 
                 selected.add(places[var])
 
     leaves = [read(variables[i]) if i in variables else x for i, x in enumerate(outputs)]
-    leaves[first:] = [x if i in selected else select(ok, x, olds[i - first]) for i, x in enumerate(leaves) if i >= first]
+    leaves[first:] = [
+        x if i in selected else select(ok, x, olds[i - first]) for i, x in enumerate(leaves) if i >= first
+    ]
     updates, state = structure.unflatten(leaves)
     return keep_if(ok, updates, (), ())[0], state

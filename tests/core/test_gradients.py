@@ -10,19 +10,18 @@ from tests.helpers import INF, NAN, assert_close
 
 LARGEST = float(np.finfo(np.float32).max)
 PATHS = {
-    "cpu": lambda *args: passes.on_cpu(*args, partitioned=False),
-    "partitioned cpu": lambda *args: passes.on_cpu(*args, partitioned=True),
-    "accelerator": passes.on_accelerator,
+    "cpu": lambda *args: passes.on_cpu(*args[:3], partitioned=False),
+    "partitioned cpu": lambda *args: passes.on_cpu(*args[:3], partitioned=True),
+    "accelerator": lambda *args: passes.on_accelerator(*args[:3]),
 }
 
 
-@pytest.fixture(params=PATHS, scope="module")
-def path(request):
-    """Runs the tests through each platform's kernels."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tally, "run_passes", PATHS[request.param])
-        tally._measure.clear_cache()
-        yield
+@pytest.fixture(params=PATHS)
+def path(request, monkeypatch):
+    """Runs a test through each platform's kernels."""
+    monkeypatch.setattr(tally, "run_passes", PATHS[request.param])
+    tally._measure.clear_cache()
+    yield
     tally._measure.clear_cache()
 
 
@@ -91,7 +90,9 @@ def test_counts_pass_32_bits():
     for _ in range(20):
         stats = stats.merge(stats)
     assert int(stats.num_parameters) == 7000 * 2**20
-    assert jax.eval_shape(js.gradient_stats, jax.ShapeDtypeStruct((70_000, 100_000), jnp.bfloat16)).global_norm.shape == ()
+    assert (
+        jax.eval_shape(js.gradient_stats, jax.ShapeDtypeStruct((70_000, 100_000), jnp.bfloat16)).global_norm.shape == ()
+    )
 
 
 def test_a_leaf_too_long_for_one_kernel_is_cut(monkeypatch):

@@ -30,7 +30,12 @@ def scaled(inner, **options):
 @pytest.mark.parametrize("inner", INNERS.values(), ids=INNERS)
 def test_around(inner):
     grads = jax.tree.map(lambda x: jax.random.normal(jax.random.key(0), (6, *x.shape)), PARAMS)
-    _, expected, _ = run_steps(optax.chain(js.track(), inner), grads, value=jnp.ones(6))
+    state, expected = inner.init(PARAMS), []
+    update = jax.jit(inner.update)
+    for i in range(6):
+        updates, state = update(jax.tree.map(lambda x, i=i: x[i], grads), state, PARAMS, value=1.0)
+        expected.append(updates)
+    expected = jax.tree.map(lambda *steps: jnp.stack(steps), *expected)
     spoiled = jax.tree.map(lambda x: jnp.insert(4 * x, 3, NAN, 0), grads)
     _, updates, _ = run_steps(scaled(inner), spoiled, value=jnp.ones(7))
     assert_close(updates, jax.tree.map(lambda x: jnp.insert(x, 3, 0, 0), expected), 1e-4, 1e-6)

@@ -1,0 +1,43 @@
+"""Runs the benchmarks on the default JAX device, prints a table and writes it as JSON."""
+
+import argparse
+import importlib
+import json
+import os
+import pathlib
+import platform
+
+import jax
+
+SUITES = ("statistics", "guard", "compilation", "demo", "clock", "metrics", "logs", "spikes", "protection")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; all by default")
+    parser.add_argument("--logs", nargs="+", default=[], help="training logs for the spikes suite")
+    parser.add_argument("--output", type=pathlib.Path, default="benchmarks/results/latest.json")
+    args = parser.parse_args()
+    if unknown := set(args.suites) - set(SUITES):
+        parser.error(f"unknown suites {sorted(unknown)}; choose from {SUITES}")
+
+    machine = {
+        "device": jax.devices()[0].device_kind,
+        "cores": os.cpu_count(),
+        "python": platform.python_version(),
+        "jax": jax.__version__,
+    }
+    print(", ".join(f"{key} {value}" for key, value in machine.items()))
+    results = []
+    args.output.parent.mkdir(parents=True, exist_ok=True)
+    for suite in args.suites or SUITES:
+        print(f"\n{suite}")
+        run = importlib.import_module(f"benchmarks.{suite}").run
+        for row in run(args.logs) if suite == "spikes" else run():
+            print(f"  {row.measure:<68} {row.value:>9.4g}  {row.verdict:<15} {row.detail}", flush=True)
+            results.append({"suite": suite, **row._asdict()})
+            args.output.write_text(json.dumps({"machine": machine, "results": results}, indent=1))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Reading logs, ours and others, and explaining them."""

@@ -1,0 +1,82 @@
+"""Checking the invariants of a log's gradient norms."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from jaxstats._analysis.diagnose import Finding, findings_of
+from jaxstats._analysis.run import listed
+from jaxstats._analysis.signals import Signals
+from jaxstats._core.display import cell, printable, text_table
+from jaxstats._core.history import analyze_history
+
+_SHOWN_SPIKES = 50
+
+
+@dataclasses.dataclass(frozen=True)
+class Audit:
+    signals: Signals
+    report: dict[str, Any]  # The fields of a HistoryReport; None for a check that had no data.
+    findings: list[Finding]
+
+    def failures(self, allow_non_finite: bool = False, fail_on_spike: bool = False) -> list[str]:
+        report = self.report
+        checks = {
+            f"{report['num_non_finite']} norms are not finite": report["num_non_finite"] and not allow_non_finite,
+            "a norm is negative": report["min"] < 0,
+            "a clipped norm is invalid or above its norm": report["clipping_non_expansive"] is False,
+            "a clipped norm is above the cap": report["max_exceeds_cap"],
+            "there are spikes": fail_on_spike and report["num_spikes"],
+        }
+        return [cause for cause, failed in checks.items() if failed]
+
+    def keys(self) -> dict[str, str | None]:
+        s = self.signals
+        return {"norm": s.key, "clipped_norm": s.clipped_key, "loss": s.loss_key, "step": s.run.step_key}
+
+    def notes(self) -> list[str]:
+        s, notes = self.signals, list(self.signals.run.notes)
+        if s.run.step_key is None:
+            notes.append("There is no step key, so rows are numbered from 1.")
+        if s.num_overflows:
+            notes.append(f"Left out {s.num_overflows} routine loss-scale overflow(s).")
+        if s.history is None:
+            notes.append("Spikes are those that the run recorded.")
+        return notes
+
+    def report_table(self) -> tuple[list[str], list[list[Any]]]:
+        return ["HistoryReport", ""], [[k, "not checked" if x is None else x] for k, x in self.report.items()]
+
+    def spike_lines(self, limit: int = _SHOWN_SPIKES) -> list[str]:
+        s, spikes = self.signals, np.flatnonzero(self.signals.is_spike)
+        lines = [f"step {s.steps[i]}: norm {cell(s.norm[i])}, threshold {cell(s.threshold[i])}" for i in spikes[:limit]]
+        return lines + [f"and {len(spikes) - limit} more, which audit --json lists"] * (len(spikes) > limit)
+
+    def as_json(self) -> dict[str, Any]:
+        return self.report | {
+            "spike_steps": self.signals.steps[self.signals.is_spike].tolist(),
+            "keys": self.keys(),
+            "notes": self.notes(),
+            "findings": [dataclasses.asdict(finding) for finding in self.findings],
+        }
+
+    def as_text(self) -> str:
+        keys = ", ".join(f"{role} = {key!r}" for role, key in self.keys().items() if key is not None)
+        sections = ["\n".join(map(printable, [f"Keys: {keys}", *self.notes()])), text_table(*self.report_table())]
+        if spikes := self.spike_lines():
+            sections.append("\n  ".join(["Spikes", *spikes]))
+        return "\n\n".join([*sections, *map(repr, self.findings)])
+
+
+def audit(s: Signals) -> Audit:
+    if s.key is None:
+        raise ValueError(f"{s.run.source}: found no gradient norm. Name it with --key; the keys are {listed(s.run)}.")
+    has_clipped = np.isin(s.rows, s.run._column(s.clipped_key).rows) if s.clipped_key else np.zeros(len(s.rows), bool)
+    has_cap = has_clipped & ~np.isnan(s.cap)
+    report = analyze_history(s.norm, spike_window=1)._asdict() | {"num_spikes": int(s.is_spike.sum())}
+    cap = np.where(has_cap, s.cap, np.inf)[has_clipped]
+    clipping = analyze_history(s.norm[has_clipped], s.clipped[has_clipped], max_grad_norm=cap, spike_window=1)
+    report["clipping_non_expansive"] = clipping.clipping_non_expansive if has_clipped.any() else None
+    report["max_exceeds_cap"] = clipping.max_exceeds_cap if has_cap.any() else None
+    return Audit(s, report, findings_of(s))

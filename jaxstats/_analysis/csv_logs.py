@@ -1,0 +1,67 @@
+"""CSV and TSV, as trainers write them and as spreadsheets save them."""
+
+import csv
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, TextIO
+
+import numpy as np
+
+from jaxstats._analysis.table import BLOCK, Table, to_number
+
+_HEAD = 100  # The header must be among this many lines.
+
+
+def _trimmed(row: list[str]) -> list[str]:
+    return row[: max((i + 1 for i, cell in enumerate(row) if cell.strip()), default=0)]
+
+
+def _header(lines: list[str], delimiter: str) -> tuple[int, int]:
+    """The width and last line of the first row of names that a row with a number follows."""
+    reader, above = csv.reader(lines, delimiter=delimiter), (0, 0)
+    for row in filter(None, map(_trimmed, reader)):
+        if not any(to_number(cell) is not None for cell in row):
+            above = max(above, (len(row), reader.line_num))
+        elif above[0] > 1 or len(row) == above[0]:
+            return above
+    return 0, 0
+
+
+def _rows(table: Table, reader: Any, header: list[str]) -> Iterator[tuple[Any, ...]]:
+    width = len(_trimmed(header))
+    for row in reader:
+        if not "".join(row).strip() or row == header:  # Appended runs repeat the header.
+            continue
+        if len(row) != width and (len(row) < width or "".join(row[width:]).strip()):
+            raise ValueError(
+                f"{table.at(reader.line_num)}: {len(row)} cells under a header of {width}. "
+                "Is the row cut short, or does a number hold the separator?"
+            )
+        yield reader.line_num, *row[:width]
+
+
+def read_csv(source: str, file: TextIO) -> Table:
+    table, lines = Table(source), list(itertools.islice(file, _HEAD))
+    reader = csv.reader(lines)
+    try:
+        (width, line), delimiter = max(((_header(lines, d), d) for d in ",;\t|"), key=lambda found: found[0][0])
+        if not width:
+            raise ValueError(
+                f"{source}: found neither JSON nor a row of names above rows of numbers in the first {_HEAD} lines. "
+                "A CSV needs a header and data, with commas, semicolons or tabs between the cells."
+            )
+        reader = csv.reader(itertools.chain(lines, file), delimiter=delimiter)
+        header = next(row for row in reader if reader.line_num == line)
+        names = [name.strip() for name in header[:width]]
+        for name, count in Counter(names).items():
+            if count > 1:
+                table.refuse(name, line, f"names {count} columns. Rename all but one.")
+        rows = _rows(table, reader, header)
+        while block := list(itertools.islice(rows, max(1, BLOCK // width))):
+            places, *columns = zip(*block, strict=True)
+            for name, column in zip(names, columns, strict=True):
+                table.add(name, np.array(places), list(map(str.strip, column)))
+    except csv.Error as error:
+        raise ValueError(f"{table.at(max(reader.line_num, 1))}: not CSV ({error}). Is a quote left open?") from None
+    return table

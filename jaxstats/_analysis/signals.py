@@ -1,0 +1,93 @@
+"""The series that audits, diagnoses and plots read, picked from any log."""
+
+import numpy as np
+
+from jaxstats._analysis.keys import candidates
+from jaxstats._analysis.run import Run, listed
+from jaxstats._core.history import NormHistory
+from jaxstats._optim.state import Outcome
+from jaxstats.metrics._catalog import split_layer_key
+
+_OWN_NORM = "grads/global_norm"
+_TENSORBOARD_CSV = {"wall time", "step", "value"}
+
+
+def _choose(run: Run, role: str, given: str | None, flag: str, keys: list[str]) -> str | None:
+    if given is not None:
+        found = [given] if given in run._columns else [key for key in run._columns if key.lower() == given.lower()]
+        if len(found) != 1:
+            raise ValueError(f"{run.source}: has no key {given!r}. For {flag}, choose from {listed(run)}.")
+    else:
+        found = candidates(keys, role)
+    columns = [run._column(key) for key in found]
+    # Copies of one series are no real tie.
+    if any(not np.array_equal(column.values, columns[0].values, equal_nan=True) for column in columns[1:]):
+        raise ValueError(f"{run.source}: several keys could be the {role}: {listed(found)}. Choose one with {flag}.")
+    if columns and columns[0].values.dtype == bool:
+        raise ValueError(f"{run.source}: {found[0]!r} holds true and false, not norms. Choose a key with {flag}.")
+    return found[0] if found else None
+
+
+class Signals:
+    """The judged steps of one run: routine overflows and accumulating calls are left out.
+
+    Spikes are those that the log recorded, unless there are none or `history` gives a rule.
+    """
+
+    def __init__(
+        self,
+        run: Run,
+        *,
+        key: str | None = None,
+        clipped_key: str | None = None,
+        max_grad_norm: float | None = None,
+        history: NormHistory | None = None,
+    ) -> None:
+        if run.axes:
+            raise ValueError(f"This log holds several runs, along {run.axes}. Pick one with run.select(...).")
+        self.run, keys = run, list(run._columns)
+        if key is None and {name.lower() for name in keys} == _TENSORBOARD_CSV:
+            key = "value"
+        self.key = _choose(run, "norm", key, "--key", keys)
+        self.prefix = self.key.removesuffix(_OWN_NORM) if self.key and self.key.endswith(_OWN_NORM) else None
+        if self.key and candidates(keys, "norm") != [self.key]:
+            group = self.key.rpartition("/")[0] if self.prefix is None else f"{self.prefix}guard"
+            keys = [name for name in keys if name.rpartition("/")[0] == group]  # Not another network's.
+        self.clipped_key = _choose(run, "clipped", clipped_key, "--clipped-key", [k for k in keys if k != self.key])
+        self.scale_key = next(iter(candidates([name for name in keys if name in run], "scale")), None)
+        self.loss_key = max(candidates(run, "loss"), key=lambda name: len(run[name]), default=None)
+
+        self.rows = run._column(self.key).rows if self.key else np.zeros(0, int)
+        outcome = self.own("guard/outcome")
+        self.num_overflows = int(np.sum(outcome == Outcome.OVERFLOW))
+        self.rows = self.rows[~np.isin(outcome, (Outcome.OVERFLOW, Outcome.ACCUMULATING))]
+        self.steps, self.norm, self.clipped = run["step"][self.rows], self.at(self.key), self.at(self.clipped_key)
+        self.cap = self.own("guard/max_grad_norm") if max_grad_norm is None else np.full(len(self.rows), max_grad_norm)
+
+        recorded = self.own("guard/spike_threshold")
+        self.history = history or (None if np.isfinite(recorded).any() else NormHistory())
+        if self.history:
+            self.threshold = self.history.thresholds(self.norm)
+        else:
+            self.threshold = np.where(recorded > 0, recorded, np.nan)
+        self.is_spike = np.isfinite(self.norm) & (self.norm > self.threshold)
+
+    def at(self, key: str | None) -> np.ndarray:
+        """The values of `key` on the judged steps, in float64; NaN where it has none."""
+        if key is None or key not in self.run:
+            return np.full(len(self.rows), np.nan)
+        rows, values, _ = self.run._column(key)
+        place = np.minimum(np.searchsorted(rows, self.rows), len(rows) - 1)
+        return np.where(rows[place] == self.rows, values[place].astype(np.float64), np.nan)
+
+    def own_key(self, name: str) -> str | None:
+        """The key of one of the guard's scalars, if this is our log and has it."""
+        return key if self.prefix is not None and (key := self.prefix + name) in self.run else None
+
+    def own(self, name: str) -> np.ndarray:
+        return self.at(self.own_key(name))
+
+    def layers(self) -> dict[str, str]:
+        """The keys of the layers' norms, by layer."""
+        found = [(split_layer_key(key), key) for key in self.run if key.startswith(f"{self.prefix or ''}layers/")]
+        return {layer[0]: key for layer, key in found if layer and layer[1] == "global_norm"}

@@ -1,0 +1,193 @@
+"""Where a run is, what it has done, and how long that took."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxstats._core.checks import check_number, is_traced
+from jaxstats._core.count import Count, as_real, zero_words
+from jaxstats._core.display import displayed
+from jaxstats._core.summation import rounded
+
+SAMPLES, UNITS, SOURCE_UNITS = range(3)
+APART = ("compile", "evaluation", "checkpoint", "other", "downtime")
+
+
+@displayed("count", "mean_ms", "min_ms", "max_ms", "median_ms", "p95_ms", "last_ms")
+class GpuTimingStats(NamedTuple):
+    """Device time per step, on any kind of device; all 0 until a step is timed.
+
+    `count` is the number of timed steps. The median and p95 cover the last 1024 timed calls.
+    """
+
+    count: Any  # type: ignore[assignment]
+    mean_ms: Any
+    min_ms: Any
+    max_ms: Any
+    median_ms: Any
+    p95_ms: Any
+    last_ms: Any
+
+
+class Timing(NamedTuple):
+    """What a `Clock` stamps. Durations are nanoseconds, and only timed work is counted."""
+
+    timed_steps: Any
+    wall_words: Any
+    device_words: Any
+    timed_work_words: Any
+    epoch_wall_words: Any
+    epoch_timed_source_words: Any
+    apart_words: Any  # One row for each of APART.
+    stamped_at_words: Any
+    step_ms: Any  # Minimum, maximum, median, p95 and last.
+
+
+def untimed() -> Timing:
+    shapes = ((), (), (3,), (), (), (len(APART),), ())
+    return Timing._make([jnp.zeros((), jnp.int32), *(zero_words(*s) for s in shapes), jnp.zeros(5, jnp.float32)])
+
+
+def _where(condition: Any, value: Any, otherwise: Any) -> Any:
+    """Outside a trace this stays on the host, where it neither compiles nor queues behind training."""
+    return (
+        jnp.where(condition, value, otherwise)
+        if is_traced(condition, value)
+        else np.where(condition, value, otherwise)[()]
+    )
+
+
+def _seconds(words: Any) -> Any:
+    return as_real(words) / 1e9
+
+
+def _per(amount: Any, whole: Any) -> Any:
+    whole = whole if is_traced(whole) else np.asarray(whole)
+    return _where(whole > 0, amount / _where(whole > 0, whole, 1), 0)
+
+
+def _rate(work: int, time: str) -> property:
+    def rate(self: "TrainingSnapshot") -> Any:
+        return _per(as_real(self.timing.timed_work_words[..., work, :]), _seconds(getattr(self.timing, time)))
+
+    return property(rate)
+
+
+def _time_apart(kind: str) -> property:
+    return property(lambda self: _seconds(self.timing.apart_words[..., APART.index(kind), :]))
+
+
+@displayed(
+    *("step_count", "total_steps", "epoch", "last_loss", "epoch_mean_loss", "total_samples", "total_units"),
+    *("elapsed", "wall_ms_per_step"),
+)
+class TrainingSnapshot(NamedTuple):
+    """The state of `Progress`. The reference lists its attributes.
+
+    Steps and epochs count from 1. Epoch figures reset when the next epoch's first step begins,
+    so a snapshot on a boundary holds the finished epoch. Times are seconds, and stand still
+    until a `Clock` stamps the snapshot; a rate over no time is 0.
+    """
+
+    step_count: jax.Array
+    total_steps: jax.Array
+    epoch: jax.Array
+    total_epochs: jax.Array
+    step_in_epoch: jax.Array
+    steps_in_epoch: jax.Array
+    num_finite_losses: jax.Array
+    num_non_finite_losses: jax.Array
+    epoch_finite_losses: jax.Array
+    latest_loss: jax.Array
+    training_loss_mean: jax.Array
+    epoch_loss_mean: jax.Array
+    work_words: jax.Array
+    epoch_source_words: jax.Array
+    timing: Timing
+
+    @property
+    def is_epoch_boundary(self) -> Any:
+        return (self.epoch > 0) & (self.step_in_epoch == self.steps_in_epoch)
+
+    @property
+    def is_last_step(self) -> Any:
+        return (self.total_steps > 0) & (self.step_count >= self.total_steps)
+
+    @property
+    def last_loss(self) -> Any:
+        return _where((self.num_finite_losses > 0) | (self.num_non_finite_losses > 0), self.latest_loss, np.nan)
+
+    @property
+    def training_mean_loss(self) -> Any:
+        return rounded(self.training_loss_mean)
+
+    @property
+    def epoch_mean_loss(self) -> Any:
+        return rounded(self.epoch_loss_mean)
+
+    @property
+    def total_samples(self) -> Count:
+        return Count(self.work_words[..., SAMPLES, :])
+
+    @property
+    def total_units(self) -> Count:
+        return Count(self.work_words[..., UNITS, :])
+
+    @property
+    def total_source_units(self) -> Count:
+        return Count(self.work_words[..., SOURCE_UNITS, :])
+
+    @property
+    def elapsed(self) -> Any:
+        """The wall time of the timed steps, without what is reported apart."""
+        return _seconds(self.timing.wall_words)
+
+    @property
+    def epoch_elapsed(self) -> Any:
+        return _seconds(self.timing.epoch_wall_words)
+
+    @property
+    def last_gpu_time(self) -> Any:
+        return _where(self.timing.timed_steps > 0, self.timing.step_ms[..., 4] / 1e3, np.nan)
+
+    @property
+    def gpu_timing_stats(self) -> GpuTimingStats:
+        mean = _per(1e3 * _seconds(self.timing.device_words), self.timing.timed_steps)
+        return GpuTimingStats(self.timing.timed_steps, mean, *(self.timing.step_ms[..., i] for i in range(5)))
+
+    compile_time = _time_apart("compile")
+    evaluation_time = _time_apart("evaluation")
+    checkpoint_time = _time_apart("checkpoint")
+    other_time = _time_apart("other")
+    downtime = _time_apart("downtime")
+
+    wall_samples_per_second = _rate(SAMPLES, "wall_words")
+    wall_units_per_second = _rate(UNITS, "wall_words")
+    wall_source_units_per_second = _rate(SOURCE_UNITS, "wall_words")
+    gpu_samples_per_second = _rate(SAMPLES, "device_words")
+    gpu_units_per_second = _rate(UNITS, "device_words")
+    gpu_source_units_per_second = _rate(SOURCE_UNITS, "device_words")
+
+    @property
+    def epoch_source_units_per_second(self) -> Any:
+        return _per(as_real(self.timing.epoch_timed_source_words), self.epoch_elapsed)
+
+    @property
+    def wall_ms_per_step(self) -> Any:
+        return _per(1e3 * self.elapsed, self.timing.timed_steps)
+
+    @property
+    def eta(self) -> Any:
+        """Seconds of training left at the mean rate so far; NaN if the run is unbounded or untimed."""
+        left = self.total_steps - self.step_count
+        left = left if is_traced(left) else np.asarray(left)
+        known = (self.total_steps > 0) & (self.timing.timed_steps > 0)
+        return _where(self.is_last_step, 0, _where(known, left * self.wall_ms_per_step / 1e3, np.nan))
+
+    def model_flops_utilization(self, flops_per_step: float, peak_flops_per_second: float) -> Any:
+        """The share of the devices' combined peak that the model's own FLOPs use, over wall time."""
+        check_number("flops_per_step", flops_per_step)
+        check_number("peak_flops_per_second", peak_flops_per_second)
+        return _per(1e3 * float(flops_per_step / peak_flops_per_second), self.wall_ms_per_step)

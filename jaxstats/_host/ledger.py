@@ -1,0 +1,73 @@
+"""The arithmetic of a clock: from the times of calls to the timing of each step in them."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxstats._core.count import Count, to_words
+from jaxstats._core.snapshot import APART, SOURCE_UNITS, Timing, TrainingSnapshot
+
+
+def integers(words: Any) -> np.ndarray:
+    return np.asarray(Count(words))
+
+
+def set_apart(timing: Timing, kind: str, nanoseconds: int) -> Timing:
+    return timing._replace(apart_words=to_words(integers(timing.apart_words) + (np.array(APART) == kind) * nanoseconds))
+
+
+class Call(NamedTuple):
+    """One call on the host's books. One that is not timed has no wall or device time."""
+
+    before: TrainingSnapshot  # Stamped.
+    last_step: int
+    ended: int
+    timed: bool = False
+    wall: int = 0
+    device: int = 0
+    step_ms: Any = None
+
+    def timing_of(self, snapshot: TrainingSnapshot) -> Timing:
+        """The timing of snapshots from within this call, whose steps share its time evenly."""
+        old, done = self.before.timing, np.asarray(snapshot.step_count - self.before.step_count, np.int64)
+        size = max(self.last_step - int(self.before.step_count), 1)
+
+        def share(nanoseconds: int, steps: np.ndarray) -> np.ndarray:
+            return np.rint(nanoseconds * (steps / size)).astype(np.int64)
+
+        work = (integers(snapshot.work_words) - integers(self.before.work_words)) * self.timed
+        same_epoch = snapshot.epoch == self.before.epoch
+        epoch_wall = share(self.wall, np.where(same_epoch, done, snapshot.step_in_epoch))
+        epoch_source = np.where(same_epoch, work[..., SOURCE_UNITS], integers(snapshot.epoch_source_words) * self.timed)
+        timing = Timing(
+            old.timed_steps + done * self.timed,
+            to_words(integers(old.wall_words) + share(self.wall, done)),
+            to_words(integers(old.device_words) + share(self.device, done)),
+            to_words(integers(old.timed_work_words) + work),
+            to_words(integers(old.epoch_wall_words) * same_epoch + epoch_wall),
+            to_words(integers(old.epoch_timed_source_words) * same_epoch + epoch_source),
+            old.apart_words,
+            to_words(self.ended),
+            self.step_ms if self.timed else old.step_ms,
+        )
+        return jax.tree.map(lambda x, like: np.broadcast_to(x, like.shape).astype(like.dtype), timing, snapshot.timing)
+
+
+def look_up(calls: Sequence[Any], snapshot: TrainingSnapshot) -> Timing:
+    """Times a fetched snapshot by futures of calls. Steps that none of them made keep their timing."""
+    timing, steps = snapshot.timing, np.asarray(snapshot.step_count)
+    open_steps = np.ones(steps.shape, bool)
+    for future in reversed(calls):
+        call = future.result()
+        own = open_steps & (((steps > call.before.step_count) & (steps < call.last_step)) | (steps == call.last_step))
+        if own.any():
+            # Transposed, the axes of the steps come last and broadcast.
+            timing = Timing._make(
+                np.where(own.T, a.T, b.T).T for a, b in zip(call.timing_of(snapshot), timing, strict=True)
+            )
+            open_steps = open_steps & ~own
+        if not open_steps.any():
+            break
+    return timing

@@ -1,0 +1,147 @@
+"""Scores of a classifier, as fractions from 0 to 1."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxstats._core.checks import check_choice, check_integer, check_number, require
+from jaxstats._core.summation import add_sums, as_sum, rounded, zero_sum
+from jaxstats.metrics._base import Metric, broadcast_weights, exact_count, total, weighted
+from jaxstats.metrics._values import Mean, SumState
+
+
+def _checked(logits: Any, labels: Any, classes: int | None = None) -> tuple[jax.Array, jax.Array]:
+    """Logits with a last axis of classes; one logit per label counts as two classes."""
+    logits, labels = jax.lax.stop_gradient(jnp.asarray(logits)), jnp.asarray(labels)
+    given = logits.shape
+    # With a trailing axis, labels of the logits' shape could as well be one-hot.
+    if logits.shape == labels.shape and (classes == 2 or logits.ndim <= 1):
+        logits = jnp.stack([jnp.zeros_like(logits), logits], -1)
+    if logits.shape[:-1] != labels.shape or logits.shape[-1] < 2 or classes not in (None, logits.shape[-1]):
+        raise ValueError(
+            f"logits of shape {given} do not fit labels of shape {labels.shape}. Labels are class numbers, "
+            f"not one-hot, and logits add a last axis of {classes or 'two or more'} classes."
+        )
+    return logits, labels
+
+
+def _predicted(logits: jax.Array) -> jax.Array:
+    """The first class with the highest logit; -1 where a logit is NaN."""
+    return jnp.where(jnp.isnan(logits).any(-1), -1, logits.argmax(-1))
+
+
+@dataclasses.dataclass(frozen=True)
+class Accuracy(Mean):
+    """How often the label is among the `top_k` logits. Ties go to the lower class; a NaN is wrong."""
+
+    name: str = "accuracy"
+    top_k: int = 1
+    higher_is_better: bool | None = dataclasses.field(default=True, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_integer("top_k", self.top_k, 1)
+
+    def update(self, state: SumState, logits: Any, labels: Any, weights: Any = None) -> SumState:  # type: ignore[override]
+        logits, labels = _checked(logits, labels)
+        valid = (labels >= 0) & (labels < logits.shape[-1])
+        if self.top_k == 1:
+            return super().update(state, valid & (_predicted(logits) == labels), weights)
+        classes, label = jax.lax.broadcasted_iota(jnp.int32, logits.shape, logits.ndim - 1), labels[..., None]
+        own = jnp.where(classes == label, logits, 0).sum(-1, keepdims=True)
+        ahead = ((logits > own) | ((logits == own) & (classes < label))).sum(-1)
+        return super().update(state, valid & (ahead < self.top_k) & ~jnp.isnan(logits).any(-1), weights)
+
+
+class ConfusionState(NamedTuple):
+    class_sums: jax.Array  # For each class: rightly predicted, predicted, and labelled.
+    weight_sum: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class _Confusion(Metric):
+    average: str = dataclasses.field(default="binary", kw_only=True)
+    num_classes: int = dataclasses.field(default=0, kw_only=True)
+    higher_is_better: bool | None = dataclasses.field(default=True, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("average", self.average, ("binary", "micro", "macro"))
+        if self.average == "binary":
+            require(self.num_classes in (0, 2), "num_classes", self.num_classes, "2", "Choose average='macro'.")
+            object.__setattr__(self, "num_classes", 2)
+        check_integer("num_classes", self.num_classes, 2)
+
+    def init(self) -> ConfusionState:
+        return ConfusionState(zero_sum(3, self.num_classes), zero_sum())
+
+    def update(self, state: ConfusionState, logits: Any, labels: Any, weights: Any = None) -> ConfusionState:
+        logits, labels = _checked(logits, labels, self.num_classes)
+        weights, predicted = broadcast_weights(weights, labels.shape), _predicted(logits)
+        labels = labels.astype(predicted.dtype)
+
+        def by_class(classes: jax.Array, amounts: jax.Array) -> jax.Array:
+            is_mask = amounts.dtype == bool
+            amounts = amounts.astype(jnp.int32 if is_mask else jnp.float32)
+            sums = jax.ops.segment_sum(amounts.ravel(), classes.ravel(), self.num_classes)
+            return exact_count(sums) if is_mask else as_sum(sums)
+
+        sums = [by_class(labels, weighted(predicted == labels, weights)), by_class(predicted, weights)]
+        return self.merge(state, ConfusionState(jnp.stack([*sums, by_class(labels, weights)]), total(weights)))
+
+    def merge(self, a: ConfusionState, b: ConfusionState) -> ConfusionState:
+        return ConfusionState(*map(add_sums, a, b))
+
+    def compute(self, state: ConfusionState) -> jax.Array:
+        sums = jnp.asarray(rounded(state.class_sums))
+        sums = {"binary": sums[..., 1:], "micro": sums.sum(-1, keepdims=True), "macro": sums}[self.average]
+        right, predicted, labelled = (sums[..., i, :] for i in range(3))
+        whole = self._denominator(predicted, labelled)
+        scores = jnp.minimum(right / jnp.where(whole > 0, whole, 1), 1)
+        present = (predicted + labelled > 0).sum(-1, dtype=jnp.float32)
+        return jnp.where(rounded(state.weight_sum) != 0, scores.sum(-1) / jnp.maximum(present, 1), jnp.nan)
+
+    def _denominator(self, predicted: jax.Array, labelled: jax.Array) -> jax.Array:
+        raise NotImplementedError
+
+
+@dataclasses.dataclass(frozen=True)
+class Precision(_Confusion):
+    """The share of predictions that are right, from counts pooled over all batches.
+
+    `average="binary"` scores class 1, from two logits or from one that is positive for it.
+    "micro" pools all `num_classes`, and "macro" averages those that were predicted or labelled.
+    A score without a denominator counts as 0.
+    """
+
+    name: str = "precision"
+
+    def _denominator(self, predicted: jax.Array, labelled: jax.Array) -> jax.Array:
+        return predicted
+
+
+@dataclasses.dataclass(frozen=True)
+class Recall(_Confusion):
+    """The share of labels that were predicted. The options are those of `Precision`."""
+
+    name: str = "recall"
+
+    def _denominator(self, predicted: jax.Array, labelled: jax.Array) -> jax.Array:
+        return labelled
+
+
+@dataclasses.dataclass(frozen=True)
+class FBeta(_Confusion):
+    """The harmonic mean of precision and recall, with recall `beta` times as important."""
+
+    name: str = "f_score"
+    beta: float = dataclasses.field(default=1.0, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_number("beta", self.beta)
+
+    def _denominator(self, predicted: jax.Array, labelled: jax.Array) -> jax.Array:
+        return (predicted + float(self.beta) ** 2 * labelled) / (1 + float(self.beta) ** 2)
