@@ -9,6 +9,8 @@ import platform
 
 import jax
 
+from jaxstats._host.store import strict
+
 SUITES = ("statistics", "guard", "compilation", "demo", "clock", "metrics", "logs", "spikes", "protection")
 
 
@@ -36,7 +38,7 @@ def main() -> None:
         for row in run(args.logs) if suite == "spikes" else run():
             print(f"  {row.measure:<68} {row.value:>9.4g}  {row.verdict:<15} {row.detail}", flush=True)
             results.append({"suite": suite, **row._asdict()})
-            args.output.write_text(json.dumps({"machine": machine, "results": results}, indent=1))
+            args.output.write_text(json.dumps(strict({"machine": machine, "results": results}), indent=1))
 
 
 if __name__ == "__main__":

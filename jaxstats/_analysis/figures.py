@@ -155,6 +155,6 @@ def throughput(run: Run, ax: Any) -> None:
         timed = np.flatnonzero(np.diff(wall) > 0)
         rate = np.diff(done)[timed] / np.maximum(np.diff(seconds)[timed], 1e-9)
         line(ax, steps[timed + 1], rate, color=color, label=f"over {name}")
-    ax.set_ylim(bottom=0)
+    ax.set_ylim(0, 1.1 * ax.get_ylim()[1])
     ax.set_ylabel(axis_label(run, wall_key))
     _legend(ax)

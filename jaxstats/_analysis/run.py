@@ -120,8 +120,8 @@ class Run(Mapping[str, np.ndarray]):
 
     def _title(self) -> str:
         layers = {found[0] for key in self if (found := split_layer_key(key))}
-        sizes = {"steps": len(self._steps), "layers": len(layers)} | self.axes
-        return f"{self.source}: " + ", ".join(f"{name} {n}" for name, n in sizes.items() if n)
+        sizes = [f"{len(self._steps):,} logged steps", *[f"{len(layers)} layers"] * bool(layers)]
+        return f"{self.source}: " + ", ".join([*sizes, *(f"{n} along {name}" for name, n in self.axes.items())])
 
     def __repr__(self) -> str:
         return f"{printable(self._title())}\n{text_table(*self._summary())}"

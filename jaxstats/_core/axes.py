@@ -34,11 +34,11 @@ def split_axes(tree: Any, axis_name: Any) -> tuple[Axes, ...]:
     """For each measured leaf, the axes along which devices hold different parts of it."""
     if any(map(_is_spec, jax.tree.leaves(axis_name, is_leaf=_is_spec))):
 
-        def spread(spec: Any, subtree: Any) -> list[Axes]:
-            return [_names([spec]) for x in jax.tree.leaves(subtree) if is_measured(x)]
+        def spread(spec: Any, subtree: Any) -> list[PartitionSpec]:
+            return [PartitionSpec() if spec is None else spec for x in jax.tree.leaves(subtree) if is_measured(x)]
 
-        specs, structure = jax.tree.flatten(unbox(axis_name), is_leaf=lambda x: x is None or _is_spec(x))
-        return tuple(sum(map(spread, specs, structure.flatten_up_to(unbox(tree))), []))
+        spread_specs = jax.tree.map(spread, unbox(axis_name), unbox(tree), is_leaf=lambda x: x is None or _is_spec(x))
+        return tuple(_names([spec]) for spec in jax.tree.leaves(spread_specs, is_leaf=_is_spec))
     axes = all_axes(axis_name)
     # Without check_vma, not even the device's own index is known to vary.
     untracked = {axis for axis in axes if axis not in _varying(lax.axis_index(axis))}

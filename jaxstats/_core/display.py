@@ -47,7 +47,7 @@ def _table(columns: dict[str, np.ndarray]) -> tuple[list[str], list[list[Any]]]:
     arrays = np.broadcast_arrays(*columns.values())
     size = arrays[0].size
     shown = range(size) if size <= 3 * _EDGE_ROWS else [*range(_EDGE_ROWS), -1, *range(size - _EDGE_ROWS, size)]
-    rows = []
+    rows: list[list[Any]] = []
     for flat in shown:
         if flat < 0:
             rows.append(["..."] * (len(arrays) + 1))

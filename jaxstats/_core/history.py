@@ -115,12 +115,11 @@ class NormHistory:
 
     def init(self) -> HistoryState:
         return HistoryState(
-            jnp.zeros(self.spike_window, jnp.float32),
-            *(jnp.zeros((), jnp.int32) for _ in range(3)),
-            *(jnp.zeros((), jnp.float32) for _ in range(2)),
-            zero_sum(),
-            *(jnp.zeros((), bool) for _ in range(4)),
-            jnp.zeros((), jnp.float32),
+            recent_norms=jnp.zeros(self.spike_window, jnp.float32),
+            mean_norm=zero_sum(),
+            **{name: jnp.zeros((), jnp.int32) for name in ("norms_seen", "non_finite_seen", "spikes_seen")},
+            **{name: jnp.zeros((), jnp.float32) for name in ("lowest_norm", "highest_norm", "spike_threshold")},
+            **{name: jnp.zeros((), bool) for name in ("saw_negative", "saw_expansion", "saw_excess", "is_spike")},
         )
 
     def update(self, state: HistoryState, norm: Any, clipped: Any = None, max_grad_norm: Any = None) -> HistoryState:
@@ -143,12 +142,14 @@ class NormHistory:
         expansion, excess = _clipping_faults(jnp, norm, clipped, cap)
         extremes = state.lowest_norm, state.highest_norm
         widened = select(earlier == 0, (norm, norm), (jnp.minimum(extremes[0], norm), jnp.maximum(extremes[1], norm)))
+        lowest, highest = select(finite, widened, extremes)
         return HistoryState(
             jnp.where(finite & (norm > 0), jnp.append(window[1:], norm), window),
             increment(state.norms_seen),
             increment(state.non_finite_seen, ~finite),
             increment(state.spikes_seen, is_spike),
-            *select(finite, widened, extremes),
+            lowest,
+            highest,
             add_to_mean(state.mean_norm, norm, increment(earlier)),
             state.saw_negative | (norm < 0),
             jnp.logical_or(state.saw_expansion, expansion),

@@ -44,6 +44,12 @@ class Timing(NamedTuple):
     stamped_at_words: Any
     step_ms: Any  # Minimum, maximum, median, p95 and last.
 
+    def seconds_apart(self, kind: str) -> Any:
+        return _seconds(self.apart_words[..., APART.index(kind), :])
+
+    def rate(self, work: int, time_words: Any) -> Any:
+        return _per(as_real(self.timed_work_words[..., work, :]), _seconds(time_words))
+
 
 def untimed() -> Timing:
     shapes = ((), (), (3,), (), (), (len(APART),), ())
@@ -66,17 +72,6 @@ def _seconds(words: Any) -> Any:
 def _per(amount: Any, whole: Any) -> Any:
     whole = whole if is_traced(whole) else np.asarray(whole)
     return _where(whole > 0, amount / _where(whole > 0, whole, 1), 0)
-
-
-def _rate(work: int, time: str) -> property:
-    def rate(self: "TrainingSnapshot") -> Any:
-        return _per(as_real(self.timing.timed_work_words[..., work, :]), _seconds(getattr(self.timing, time)))
-
-    return property(rate)
-
-
-def _time_apart(kind: str) -> property:
-    return property(lambda self: _seconds(self.timing.apart_words[..., APART.index(kind), :]))
 
 
 @displayed(
@@ -157,18 +152,49 @@ class TrainingSnapshot(NamedTuple):
         mean = _per(1e3 * _seconds(self.timing.device_words), self.timing.timed_steps)
         return GpuTimingStats(self.timing.timed_steps, mean, *(self.timing.step_ms[..., i] for i in range(5)))
 
-    compile_time = _time_apart("compile")
-    evaluation_time = _time_apart("evaluation")
-    checkpoint_time = _time_apart("checkpoint")
-    other_time = _time_apart("other")
-    downtime = _time_apart("downtime")
+    @property
+    def compile_time(self) -> Any:
+        return self.timing.seconds_apart("compile")
 
-    wall_samples_per_second = _rate(SAMPLES, "wall_words")
-    wall_units_per_second = _rate(UNITS, "wall_words")
-    wall_source_units_per_second = _rate(SOURCE_UNITS, "wall_words")
-    gpu_samples_per_second = _rate(SAMPLES, "device_words")
-    gpu_units_per_second = _rate(UNITS, "device_words")
-    gpu_source_units_per_second = _rate(SOURCE_UNITS, "device_words")
+    @property
+    def evaluation_time(self) -> Any:
+        return self.timing.seconds_apart("evaluation")
+
+    @property
+    def checkpoint_time(self) -> Any:
+        return self.timing.seconds_apart("checkpoint")
+
+    @property
+    def other_time(self) -> Any:
+        return self.timing.seconds_apart("other")
+
+    @property
+    def downtime(self) -> Any:
+        return self.timing.seconds_apart("downtime")
+
+    @property
+    def wall_samples_per_second(self) -> Any:
+        return self.timing.rate(SAMPLES, self.timing.wall_words)
+
+    @property
+    def wall_units_per_second(self) -> Any:
+        return self.timing.rate(UNITS, self.timing.wall_words)
+
+    @property
+    def wall_source_units_per_second(self) -> Any:
+        return self.timing.rate(SOURCE_UNITS, self.timing.wall_words)
+
+    @property
+    def gpu_samples_per_second(self) -> Any:
+        return self.timing.rate(SAMPLES, self.timing.device_words)
+
+    @property
+    def gpu_units_per_second(self) -> Any:
+        return self.timing.rate(UNITS, self.timing.device_words)
+
+    @property
+    def gpu_source_units_per_second(self) -> Any:
+        return self.timing.rate(SOURCE_UNITS, self.timing.device_words)
 
     @property
     def epoch_source_units_per_second(self) -> Any:
@@ -181,7 +207,7 @@ class TrainingSnapshot(NamedTuple):
     @property
     def eta(self) -> Any:
         """Seconds of training left at the mean rate so far; NaN if the run is unbounded or untimed."""
-        left = self.total_steps - self.step_count
+        left: Any = self.total_steps - self.step_count
         left = left if is_traced(left) else np.asarray(left)
         known = (self.total_steps > 0) & (self.timing.timed_steps > 0)
         return _where(self.is_last_step, 0, _where(known, left * self.wall_ms_per_step / 1e3, np.nan))

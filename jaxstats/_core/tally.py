@@ -83,7 +83,8 @@ def _measure(
 ) -> tuple[Tally, Tally | None]:
     dtype = real_dtype(leaves)
     slices = rows.slices if rows else [1] * len(leaves)
-    arrays, array_rows, sizes, row_splits = [], [], [], []
+    arrays, array_rows, row_splits = [], [], []
+    sizes: list[int] = []
     rows_of_slice: list[list[int]] = []
     for leaf, n, split in zip(leaves, slices, splits, strict=True):
         own: list[list[int]] = [[] for _ in range(n)]

@@ -18,7 +18,8 @@ from jaxstats._core.snapshot import TrainingSnapshot
 from jaxstats._host.ledger import Call, integers, look_up, set_apart
 from jaxstats._host.transfer import detach
 
-P, T = ParamSpec("P"), TypeVar("T")
+P = ParamSpec("P")
+T = TypeVar("T")
 _CALLS_KEPT = 1024
 _EPOCH = time.time() - time.perf_counter()
 
@@ -55,9 +56,13 @@ def _snapshot_in(tree: Any, where: str) -> TrainingSnapshot:
     return found[0]
 
 
+def _is_ready(x: Any) -> bool:
+    return not hasattr(x, "is_ready") or bool(x.is_ready())
+
+
 def _detached(snapshot: TrainingSnapshot) -> TrainingSnapshot:
     leaves, structure = jax.tree.flatten(snapshot)
-    return structure.unflatten(detach(leaves))
+    return jax.tree.unflatten(structure, detach(leaves))
 
 
 def _placed_like(value: np.ndarray, old: Any) -> Any:
@@ -104,7 +109,7 @@ class Clock:
             compiled_between, called = self._has_compiled(), self._read()
             result = fn(*args, **kwargs)
             after = _snapshot_in(result, "results")
-            ready = self._read() if not isinstance(after.step_count, jax.Array) or after.step_count.is_ready() else None
+            ready = self._read() if _is_ready(after.step_count) else None
             compiled, after = self._has_compiled(), _detached(after)
             if not self._paused:
                 job = functools.partial(self._book_call, before, after, called, ready, compiled, compiled_between)

@@ -14,12 +14,13 @@ from jaxstats._optim.telemetry import Telemetry
 
 def _is_due(record: Any, step: Any, every: int) -> jax.Array:
     nodes = jax.tree.leaves(record, is_leaf=lambda x: isinstance(x, (TrainingSnapshot, Telemetry)))
-    snapshots, guards = ([x for x in nodes if isinstance(x, kind)] for kind in (TrainingSnapshot, Telemetry))
+    snapshots = [x for x in nodes if isinstance(x, TrainingSnapshot)]
+    guards = [x for x in nodes if isinstance(x, Telemetry)]
     if step is None:
         step = record["step"] if isinstance(record, dict) and "step" in record else None
     if step is None and not snapshots and not guards:
         raise ValueError("log_inside found no step. Pass step=, or log a snapshot or telemetry.")
-    flags = [jnp.asarray([*snapshots, *guards][0].step_count if step is None else step) % every == 0]
+    flags = [jnp.asarray((snapshots or guards)[0].step_count if step is None else step) % every == 0]
     flags += [x.is_epoch_boundary | x.is_last_step for x in snapshots]
     flags += [(x.outcome >= Outcome.OVERFLOW.value) | ~x.gradients.is_healthy for x in guards]
     flags += [x.is_spike for x in guards if x.is_spike is not None]

@@ -133,7 +133,7 @@ class RunLogger:
             return
         with contextlib.ExitStack() as stack:  # Whatever fails, the rest is closed.
             for part in (self._store, *self._writers):
-                if hasattr(part, "close"):
+                if part is not None and hasattr(part, "close"):
                     stack.callback(part.close)
             stack.callback(setattr, self, "_closed", True)
             stack.callback(self._thread.shutdown)
@@ -155,7 +155,8 @@ class RunLogger:
 
     def _log_fetched(self, record: Any, step: Any, axes: tuple[str, ...]) -> None:
         """Runs in a callback, which must not start computations of its own."""
-        leaves, structure, axes = self._checked(*jax.tree.map(np.array, (record, step)), axes)
+        record, step = jax.tree.map(np.array, (record, step))
+        leaves, structure, axes = self._checked(record, step, axes)
         if self._store:
             self._submit(self._write, structure, leaves, axes, 1, lambda record: record)
 

@@ -37,7 +37,8 @@ class ProgressBar:
 
     def write_scalars(self, step: int, scalars: Mapping[str, Any]) -> None:
         if step >= self._step or any(key.endswith("/step_count") for key in scalars):
-            self._step, self._scalars, self._unshown = step, self._scalars | dict(scalars), True
+            self._unshown |= step != self._step or not self._scalars
+            self._step, self._scalars = step, self._scalars | dict(scalars)
 
     def flush(self) -> None:
         now = time.monotonic()

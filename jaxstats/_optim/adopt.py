@@ -65,7 +65,9 @@ def _fill(fresh: Any, saved: Any) -> Any:
                 f"At {'/'.join(address[0]) or 'the top'}, the fresh state has {shapes[0]} and the saved one has "
                 f"{shapes[1]}. adopt changes only what jaxstats adds: the optimizer and the model must be the same."
             )
-    return jax.tree.structure(fresh).unflatten([_like(leaf, found[address]) for address, leaf in wanted.items()])
+    return jax.tree.unflatten(
+        jax.tree.structure(fresh), [_like(leaf, found[address]) for address, leaf in wanted.items()]
+    )
 
 
 def _resized(fresh: HistoryState, saved: Any) -> dict[str, Any]:
@@ -90,7 +92,8 @@ def _pair(fresh: list[str], saved: list[str]) -> dict[int, int]:
     """Pairs monitors by name, and then those that were renamed."""
     pairs: dict[int, int] = {}
     for i, name in enumerate(fresh):
-        pairs |= {i: j for j in reversed(range(len(saved))) if saved[j] == name and j not in pairs.values()}
+        if free := [j for j, other in enumerate(saved) if other == name and j not in pairs.values()]:
+            pairs[i] = free[0]
     new, old = [i for i in range(len(fresh)) if i not in pairs], sorted(set(range(len(saved))) - set(pairs.values()))
     if new and old and len(new) != len(old):
         raise ValueError(f"Cannot tell which of {saved} became which of {fresh}. Keep the names that stay.")

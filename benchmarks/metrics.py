@@ -1,0 +1,43 @@
+"""Five metrics over batches of 1024 in a scan, against clu."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from clu import metrics as clu
+
+from benchmarks.harness import Row, race, ratio
+from jaxstats import metrics
+
+OURS = metrics.Collection(
+    [metrics.Mean("loss"), metrics.Std("spread"), metrics.Mean("reward"), metrics.Last("rate"), metrics.Accuracy()]
+)
+THEIRS = clu.Collection.create(
+    loss=clu.Average.from_output("loss"),
+    spread=clu.Std.from_output("spread"),
+    reward=clu.Average.from_output("reward"),
+    rate=clu.LastValue.from_output("rate"),
+    accuracy=clu.Accuracy,
+)
+
+
+def _scanned(update: Any, state: Any) -> Any:
+    return jax.jit(lambda batches: jax.lax.scan(lambda s, batch: (update(s, batch), None), state, batches)[0])
+
+
+def run() -> Iterator[Row]:
+    rng, shape = np.random.default_rng(0), (2000, 1024)
+    batches = {
+        name: jnp.asarray(rng.normal(2.3, 0.1, shape), "float32") for name in ("loss", "spread", "reward", "rate")
+    }
+    batches["logits"] = jnp.asarray(rng.normal(size=(*shape, 10)), "float32")
+    batches["labels"] = jnp.asarray(rng.integers(10, size=shape), "int32")
+    ours = _scanned(lambda state, batch: OURS.update(state, **batch), OURS.init())
+    theirs = _scanned(lambda state, batch: state.merge(THEIRS.single_from_model_output(**batch)), THEIRS.empty())
+    times = race({"ours": lambda: ours(batches), "clu": lambda: theirs(batches)}, 31)
+    yield ratio("2000 updates against clu", times["ours"], times["clu"], 1.2)
+    exact = np.asarray(batches["spread"], np.float64).std()
+    errors = [abs(float(x["spread"]) / exact - 1) for x in (OURS.compute(ours(batches)), theirs(batches).compute())]
+    yield Row("relative error of the deviation", errors[0], f"clu: {errors[1]:.2g}")
