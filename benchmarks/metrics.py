@@ -39,5 +39,4 @@ def run() -> Iterator[Row]:
     times = race({"ours": lambda: ours(batches), "clu": lambda: theirs(batches)}, 31)
     yield ratio("2000 updates against clu", times["ours"], times["clu"], 1.2)
     exact = np.asarray(batches["spread"], np.float64).std()
-    errors = [abs(float(x["spread"]) / exact - 1) for x in (OURS.compute(ours(batches)), theirs(batches).compute())]
-    yield Row("relative error of the deviation", errors[0], f"clu: {errors[1]:.2g}")
+    yield Row("relative error of our deviation", abs(float(OURS.compute(ours(batches))["spread"]) / exact - 1))

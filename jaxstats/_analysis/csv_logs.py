@@ -18,14 +18,17 @@ def _trimmed(row: list[str]) -> list[str]:
 
 
 def _header(lines: list[str], delimiter: str) -> tuple[int, int]:
-    """The width and last line of the first row of names that a row with a number follows."""
-    reader, above = csv.reader(lines, delimiter=delimiter), (0, 0)
+    """The width and last line of the first row of names with data under it."""
+    reader, names, found = csv.reader(lines, delimiter=delimiter), (0, 0), (0, 0)
     for row in filter(None, map(_trimmed, reader)):
         if not any(to_number(cell) is not None for cell in row):
-            above = max(above, (len(row), reader.line_num))
-        elif above[0] > 1 or len(row) == above[0]:
-            return above
-    return 0, 0
+            names = len(row), reader.line_num
+        elif names == found != (0, 0):
+            break
+        # One row with a number may still be part of a title, so a wider header can follow it.
+        elif names[0] > found[0] and (names[0] > 1 or len(row) == 1):
+            found = names
+    return found
 
 
 def _rows(table: Table, reader: Any, header: list[str]) -> Iterator[tuple[Any, ...]]:
@@ -53,6 +56,8 @@ def read_csv(source: str, file: TextIO) -> Table:
             )
         reader = csv.reader(itertools.chain(lines, file), delimiter=delimiter)
         header = next(row for row in reader if reader.line_num == line)
+        if titles := sum(bool(text.strip(f"{delimiter} \t\n")) for text in lines[: line - 1]):
+            table.notes.append(f"The header is on line {line}; {titles} line(s) above it were passed over.")
         names = [name.strip() for name in header[:width]]
         for name, count in Counter(names).items():
             if count > 1:

@@ -1,0 +1,95 @@
+import csv
+import io
+import json
+import struct
+import sys
+
+import numpy as np
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import jaxstats as js
+from tests.helpers import NAN
+
+
+def write(directory, writer, record, **arguments):
+    with js.RunLogger(directory / "run", writers=[writer]) as logger:
+        logger.log(record, **arguments)
+
+
+def test_tensorboard_reads_the_events_and_a_resume(tmp_path):
+    write(tmp_path, js.TensorBoardWriter(tmp_path / "tb"), {"a/b": np.array([0.5, NAN, 3, 4])}, step=range(4))
+    write(tmp_path, js.TensorBoardWriter(tmp_path / "tb"), {"a/b": 9}, step=2)
+    events = EventAccumulator(str(tmp_path / "tb")).Reload().Scalars("a/b")
+    np.testing.assert_array_equal([(x.step, x.value) for x in events], [(0, 0.5), (1, NAN), (2, 9)])
+
+
+def wandb_records(path):
+    """W&B's offline file is a LevelDB log of protocol buffers, after a header of 7 bytes."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    data, at, parts = path.read_bytes(), 7, b""
+    while at + 7 <= len(data):
+        size, kind = struct.unpack_from("<HB", data, at + 4)
+        parts, at = parts + data[at + 7 : at + 7 + size], at + 7 + size
+        at += left if (left := -at % 32768) < 7 else 0
+        if kind in (1, 4):
+            yield Record.FromString(parts)
+            parts = b""
+
+
+def test_wandb_keeps_steps_that_go_back(tmp_path, monkeypatch):
+    for name in ("DIR", "CONFIG_DIR", "CACHE_DIR", "DATA_DIR"):
+        monkeypatch.setenv(f"WANDB_{name}", str(tmp_path))
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    import wandb
+
+    settings = wandb.Settings(console="off", x_disable_stats=True, x_disable_meta=True)
+    with js.RunLogger(tmp_path / "run", writers=[js.WandbWriter(mode="offline", settings=settings)]) as logger:
+        logger.log({"loss": np.array([2.0, 1.0]), "ok": np.array([True, False])}, step=[5, 6])
+        logger.log({"valid": 3.0}, step=5)
+    wandb.teardown()
+    records = list(wandb_records(next(tmp_path.glob("wandb/offline-run-*/*.wandb"))))
+    rows = [{x.key or x.nested_key[0]: json.loads(x.value_json) for x in r.history.item} for r in records]
+    rows = [{key: x for key, x in row.items() if key[0] != "_"} for row in rows if row]
+    assert rows == [{"step": 5, "loss": 2, "ok": 1}, {"step": 6, "loss": 1, "ok": 0}, {"step": 5, "valid": 3}]
+    assert any(r.metric.glob_name == "*" and r.metric.step_metric == "step" for r in records)
+
+
+def test_csv_grows_columns_and_keeps_names_as_text(tmp_path):
+    path = tmp_path / "log.csv"
+    write(tmp_path, js.CsvWriter(path), {"a": np.array([-1.5, NAN])}, step=[1, 2])
+    write(tmp_path, js.CsvWriter(path), {"=1+1": 2**60 + 1, "@x,y": True}, step=3)
+    assert list(csv.reader(io.StringIO(path.read_text()))) == [
+        ["step", "a", "'=1+1", "'@x,y"],
+        ["1", "-1.5", "", ""],
+        ["2", "nan", "", ""],
+        ["3", "", str(2**60 + 1), "True"],
+    ]
+
+
+def test_writers_get_vmapped_runs_by_name(tmp_path):
+    write(tmp_path, js.CsvWriter(tmp_path / "log.csv"), {"a": np.array([7, 8])}, step=1, axes=["seed"])
+    assert (tmp_path / "log.csv").read_text().split() == ["step,seed=0/a,seed=1/a", "1,7,8"]
+
+
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_the_progress_bar(tmp_path, records, is_terminal):
+    out = type("Out", (io.StringIO,), {"isatty": lambda self: is_terminal})()
+    write(tmp_path, js.ProgressBar(out), records)
+    assert "step 30/30, loss 29, norm 1, scale 1, skips 1" in out.getvalue()
+    assert ("\r" in out.getvalue()) == is_terminal
+
+
+def test_the_progress_bar_shows_epoch_rate_and_eta():
+    bar = js.ProgressBar(out := io.StringIO())
+    bar.write_scalars(20, {"progress/epoch": 2, "progress/total_steps": 200, "time/wall_ms_per_step": 500.0})
+    bar.close()
+    assert out.getvalue() == "epoch 2, step 20/200, 2 steps/s, ETA 0:01:30\n"
+
+
+def test_a_missing_extra_gives_the_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    with pytest.raises(ImportError, match=r'pip install "\.\[wandb\]"'):
+        js.WandbWriter()
