@@ -22,8 +22,11 @@ def _compile(tx: Any, params: Any) -> None:
 
 def run() -> Iterator[Row]:
     guarded = js.guard(ADAMW, max_grad_norm=1.0, scaler=js.GradScaler(), layers=True)
-    for depth, rounds in ((8, 5), (83, 1)):
-        params = random_tree(gpt_shapes(128, depth, 1024))
+    trees = [("GPT-shaped", gpt_shapes(128, depth, 1024)) for depth in (8, 83)]
+    for label, shapes in [*trees, *(("alike", [(256, 256)] * leaves) for leaves in (100, 1000))]:
+        params = random_tree(shapes)
+        leaves = len(jax.tree.leaves(params))
+        rounds = 5 if leaves < 500 else 2
         contenders = {"ours": guarded, "unchecked": CLIPPED}
         times = race({k: lambda tx=tx, p=params: _compile(tx, p) for k, tx in contenders.items()}, rounds, warm_up=0)
-        yield ratio(f"{len(jax.tree.leaves(params))} leaves", times["ours"], times["unchecked"], 2.0)
+        yield ratio(f"{leaves} leaves, {label}", times["ours"], times["unchecked"], 2.0)

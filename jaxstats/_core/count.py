@@ -31,12 +31,16 @@ def to_words(value: Any) -> Any:
         kind = wide.dtype.kind
         if kind not in "biuf" or (kind in "uf" and np.any((wide % 1 != 0) | (np.abs(wide) >= 2**63))):
             raise TypeError(f"A count needs whole numbers below 2**63, got {value!r}.")
-        wide = wide.astype(np.int64)
-        return np.stack([wide & 0xFFFFFFFF, wide >> 32], -1).astype(np.uint32)
+        return wide[..., None].astype("<i8", order="C").view("<u4")
     if value.dtype.kind not in "biu":
         raise TypeError(f"A count needs integers, got {value.dtype}. Cast them with .astype(int).")
     high = value >> 32 if value.dtype.itemsize == 8 else jnp.where(value.astype(jnp.float32) < 0, -1, 0)
     return jnp.stack([value.astype(jnp.uint32), high.astype(jnp.uint32)], -1)
+
+
+def from_words(words: Any) -> np.ndarray:
+    """Returns words as int64, on the host."""
+    return np.array(words, "<u4", order="C").view("<i8")[..., 0]
 
 
 def add_words(a: Any, b: Any) -> jax.Array:
@@ -80,7 +84,7 @@ def increment(counter: Any, by: Any = True) -> jax.Array:
 
 def as_real(words: Any) -> Any:
     """Returns words as float64 on the host, and as float32 under a trace."""
-    return Count(words).astype(jnp.float32) if is_traced(words) else np.asarray(Count(words), np.float64)[()]
+    return Count(words).astype(jnp.float32) if is_traced(words) else from_words(words).astype(np.float64)[()]
 
 
 def _comparison(compare: Callable[[Any, Any], Any]) -> Callable[[Count, Any], Any]:
@@ -170,8 +174,7 @@ class Count:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if is_traced(self):
             raise TypeError("A traced Count fits no integer array. Use .astype(jnp.float32), or read it outside jit.")
-        words = np.asarray(self.words).astype(np.int64)
-        exact = np.asarray(words[..., 1] << 32 | words[..., 0])
+        exact = from_words(self.words)
         if dtype is None:
             return exact
         if np.dtype(dtype).kind in "iu" and np.any(exact > np.iinfo(dtype).max):

@@ -111,12 +111,14 @@ def _reduce_blocks(x: jax.Array, careful: bool) -> tuple[jax.Array, ...]:
     )
 
 
-def _fused(x: jax.Array, rows: int, dtype: Any, careful: bool) -> Pass:
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def block_partials(x: jax.Array, rows: int, dtype: Any, careful: bool) -> list[jax.Array]:
+    """The fused pass, as arrays of shape (rows, blocks, channels) for `finish_partials`."""
     parts = [_reduce_blocks(_real(block, dtype), careful) for block in _blocks(x.reshape(rows, -1))]
-    sums, order, *flaws = (jnp.concatenate(columns, 1) for columns in zip(*parts, strict=True))
-    peaks = lax.bitcast_convert_type(_flip_negatives(order.max(1)[:, :2]), dtype)
-    return Pass(sums.sum(1), peaks, *(flaw.sum(1, dtype=jnp.uint32)[:, :2] for flaw in flaws))
+    return [lax.concatenate(columns, 1) for columns in zip(*parts, strict=True)]
 
 
-fused_quick = jax.jit(functools.partial(_fused, careful=False), static_argnums=(1, 2))
-fused_careful = jax.jit(functools.partial(_fused, careful=True), static_argnums=(1, 2))
+@jax.jit
+def finish_partials(sums: jax.Array, order: jax.Array, flaws: jax.Array | None = None) -> Pass:
+    peaks = lax.bitcast_convert_type(_flip_negatives(order.max(1)[:, :2]), sums.dtype)
+    return Pass(sums.sum(1), peaks, None if flaws is None else flaws.sum(1, dtype=jnp.uint32)[:, :2])

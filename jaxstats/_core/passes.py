@@ -22,7 +22,7 @@ _BUNDLE_SHARE = 0.03
 
 
 def _join(parts: Sequence[Pass]) -> Pass:
-    return jax.tree.map(lambda *columns: jnp.concatenate([replicated(x) for x in columns]), *parts)
+    return jax.tree.map(lambda *columns: lax.concatenate([replicated(x) for x in columns], 0), *parts)
 
 
 def _one_by_one(kernel: Kernel, arrays: Arrays, rows: Sequence[int], dtype: Any) -> Pass:
@@ -33,28 +33,33 @@ def _bundle(arrays: Arrays) -> jax.Array:
     return lax.concatenate([x[None] if x.ndim == 0 else x for x in arrays], 0)
 
 
-def _alike(kernel: Kernel, arrays: Arrays, rows: int, dtype: Any) -> Pass:
-    """Measures arrays of one type. Small ones share a kernel, to save compile time.
+def _alike(careful: bool, arrays: Arrays, rows: int, dtype: Any) -> Pass:
+    """Measures arrays of one type. They finish together and small ones share a kernel, to save compile time.
 
     A bundle is a copy, so bundles take turns in a loop and only one is in memory.
     """
     nbytes = arrays[0].size * arrays[0].dtype.itemsize
     size = min(len(arrays), max(_BUNDLE_BYTES // nbytes, int(_BUNDLE_SHARE * len(arrays))))
     if size < 3:
-        return _one_by_one(kernel, arrays, [rows] * len(arrays), dtype)
+        parts = [kernels.block_partials(x, rows, dtype, careful) for x in arrays]
+        return kernels.finish_partials(*(lax.concatenate(columns, 0) for columns in zip(*parts, strict=True)))
     padded = [*arrays, *arrays[: -len(arrays) % size]]
     bundles = [functools.partial(_bundle, padded[i : i + size]) for i in range(0, len(padded), size)]
+
+    def measure(bundle: jax.Array) -> list[jax.Array]:
+        return kernels.block_partials(bundle, size * rows, dtype, careful)
+
     if len(bundles) == 1:
-        return kernel(bundles[0](), size * rows, dtype)
-    found = lax.map(lambda i: kernel(lax.switch(i, bundles), size * rows, dtype), jnp.arange(len(bundles)))
-    return jax.tree.map(lambda x: x.reshape(len(padded) * rows, -1)[: len(arrays) * rows], found)
+        return kernels.finish_partials(*measure(bundles[0]()))
+    found = lax.map(lambda i: measure(lax.switch(i, bundles)), jnp.arange(len(bundles)))
+    return kernels.finish_partials(*(x.reshape(-1, *x.shape[2:])[: len(arrays) * rows] for x in found))
 
 
-def _bundled(kernel: Kernel, arrays: Arrays, rows: Sequence[int], dtype: Any) -> Pass:
+def _fused(careful: bool, arrays: Arrays, rows: Sequence[int], dtype: Any) -> Pass:
     groups = defaultdict(list)
     for i, x in enumerate(arrays):
         groups[jax.typeof(x), rows[i]].append(i)
-    found = _join([_alike(kernel, [arrays[i] for i in group], n, dtype) for (_, n), group in groups.items()])
+    found = _join([_alike(careful, [arrays[i] for i in group], n, dtype) for (_, n), group in groups.items()])
     starts = np.cumsum([0, *rows])
     order = np.concatenate([np.arange(starts[i], starts[i + 1]) for group in groups.values() for i in group])
     return jax.tree.map(lambda x: x[np.argsort(order)], found)
@@ -90,11 +95,12 @@ def _quick_first(quick: Pass, careful: Callable[[], Pass], sizes: np.ndarray) ->
 def on_cpu(arrays: Arrays, rows: Sequence[int], dtype: Any, partitioned: bool) -> Pass:
     """A quick pass, and a careful one only on the rare steps that need it."""
     # A partitioned variadic reduce gathers, and so may a reshape or a bundle.
-    run = _one_by_one if partitioned else _bundled
-    quick = kernels.plain_quick if partitioned else kernels.fused_quick
-    careful = kernels.plain_careful if partitioned else kernels.fused_careful
+    if partitioned:
+        quick, careful = (functools.partial(_one_by_one, k) for k in (kernels.plain_quick, kernels.plain_careful))
+    else:
+        quick, careful = (functools.partial(_fused, flag) for flag in (False, True))
     sizes = np.repeat([x.size / n for x, n in zip(arrays, rows, strict=True)], rows)
-    return _quick_first(run(quick, arrays, rows, dtype), lambda: run(careful, arrays, rows, dtype), sizes)
+    return _quick_first(quick(arrays, rows, dtype), lambda: careful(arrays, rows, dtype), sizes)
 
 
 def on_accelerator(arrays: Arrays, rows: Sequence[int], dtype: Any) -> Pass:

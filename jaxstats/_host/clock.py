@@ -5,7 +5,7 @@ import functools
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, ParamSpec, TypeVar
 
@@ -14,9 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstats._core.checks import check_choice, is_traced
+from jaxstats._core.count import from_words
 from jaxstats._core.snapshot import TrainingSnapshot
-from jaxstats._host.ledger import Call, integers, look_up, set_apart
-from jaxstats._host.transfer import detach
+from jaxstats._host.ledger import Call, look_up, set_apart
+from jaxstats._host.transfer import fetch_later
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -60,9 +61,9 @@ def _is_ready(x: Any) -> bool:
     return not hasattr(x, "is_ready") or bool(x.is_ready())
 
 
-def _detached(snapshot: TrainingSnapshot) -> TrainingSnapshot:
-    leaves, structure = jax.tree.flatten(snapshot)
-    return jax.tree.unflatten(structure, detach(leaves))
+def _median_and_p95(values: Sequence[float]) -> np.ndarray:
+    """As `np.percentile`, which would take longer than the rest of a call's bookkeeping."""
+    return np.interp([0.5 * (len(values) - 1), 0.95 * (len(values) - 1)], np.arange(len(values)), np.sort(values))
 
 
 def _placed_like(value: np.ndarray, old: Any) -> Any:
@@ -94,6 +95,7 @@ class Clock:
         self._compilations = _compilations()
         self._compiled = self._compilations.seen
         self._paused = False
+        self._returned: tuple[Any, Any] = None, None  # The last snapshot and its copy: usually the next argument.
         # Only the watcher touches these.
         self._latest: TrainingSnapshot | None = None
         self._recent_ms: deque[float] = deque(maxlen=_CALLS_KEPT)
@@ -105,12 +107,14 @@ class Clock:
 
         @functools.wraps(fn, updated=())
         def timed(*args: P.args, **kwargs: P.kwargs) -> T:
-            before = _detached(_snapshot_in((args, kwargs), "arguments"))
+            given = _snapshot_in((args, kwargs), "arguments")
+            before = self._returned[1] if given is self._returned[0] else fetch_later(given)
             compiled_between, called = self._has_compiled(), self._read()
             result = fn(*args, **kwargs)
-            after = _snapshot_in(result, "results")
-            ready = self._read() if _is_ready(after.step_count) else None
-            compiled, after = self._has_compiled(), _detached(after)
+            returned = _snapshot_in(result, "results")
+            ready = self._read() if _is_ready(returned.step_count) else None
+            compiled, after = self._has_compiled(), fetch_later(returned)
+            self._returned = returned, after
             if not self._paused:
                 job = functools.partial(self._book_call, before, after, called, ready, compiled, compiled_between)
                 self._calls.append(self._watcher.submit(job))
@@ -177,12 +181,10 @@ class Clock:
         return Call(self._latest, int(self._latest.step_count), end)
 
     def _book_call(
-        self, before: Any, after: Any, called: int, ready: int | None, compiled: bool, compiled_between: bool
+        self, fetch_before: Any, fetch_after: Any, called: int, ready: int | None, compiled: bool, compiled_between: bool
     ) -> Call:
-        if ready is None:
-            after.step_count.block_until_ready()
-            ready = self._read()
-        before, after = jax.tree.map(np.asarray, (before, after))
+        after = fetch_after()
+        ready, before = self._read() if ready is None else ready, fetch_before()
         timing = self._timing_before(before, called)
         start = max(called, self._mark)  # The device was free, and had its orders.
         ready = max(ready, start)
@@ -193,7 +195,7 @@ class Clock:
         if not compiled and (steps := call.last_step - int(before.step_count)) > 0:
             self._recent_ms.append(ms := (ready - start) / steps / 1e6)
             least, most = timing.step_ms[:2] if timing.timed_steps else (ms, ms)
-            step_ms = np.array([min(least, ms), max(most, ms), *np.percentile(self._recent_ms, [50, 95]), ms])
+            step_ms = np.array([min(least, ms), max(most, ms), *_median_and_p95(self._recent_ms), ms])
             call = call._replace(timed=True, wall=ready - self._mark, device=ready - start, step_ms=step_ms)
         self._latest, self._mark = after._replace(timing=call.timing_of(after)), ready
         return call
@@ -207,7 +209,7 @@ class Clock:
             timing, self._mark = set_apart(timing, "other", max(called - self._mark, 0)), max(called, self._mark)
             return timing
         # A new run, or one restored from a checkpoint: the snapshot's own times carry on.
-        timing, stamped = before.timing, int(integers(before.timing.stamped_at_words))
+        timing, stamped = before.timing, int(from_words(before.timing.stamped_at_words))
         downtime = called - stamped - sum(length for _, length in self._early_pauses)
         for kind, length in [*self._early_pauses, ("downtime", max(downtime, 0) if stamped else 0)]:
             timing = set_apart(timing, kind, length)

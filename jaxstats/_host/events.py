@@ -53,8 +53,9 @@ class TensorBoardWriter:
             self._write(self._protos.Event(file_version="brain.Event:2"))
             self._write(self._protos.Event(step=step, session_log={"status": self._protos.SessionLog.START}))
         event = self._protos.Event(step=step)
+        add = event.summary.value.add
         for key, value in scalars.items():
-            event.summary.value.add(tag=key, simple_value=value)
+            add(tag=key, simple_value=value)
         self._write(event)
 
     def _write(self, event: Any) -> None:

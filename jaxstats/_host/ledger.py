@@ -3,19 +3,14 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
-from jaxstats._core.count import Count, to_words
+from jaxstats._core.count import from_words, to_words
 from jaxstats._core.snapshot import APART, SOURCE_UNITS, Timing, TrainingSnapshot
 
 
-def integers(words: Any) -> np.ndarray:
-    return np.asarray(Count(words))
-
-
 def set_apart(timing: Timing, kind: str, nanoseconds: int) -> Timing:
-    return timing._replace(apart_words=to_words(integers(timing.apart_words) + (np.array(APART) == kind) * nanoseconds))
+    return timing._replace(apart_words=to_words(from_words(timing.apart_words) + (np.array(APART) == kind) * nanoseconds))
 
 
 class Call(NamedTuple):
@@ -37,22 +32,22 @@ class Call(NamedTuple):
         def share(nanoseconds: int, steps: np.ndarray) -> np.ndarray:
             return np.rint(nanoseconds * (steps / size)).astype(np.int64)
 
-        work = (integers(snapshot.work_words) - integers(self.before.work_words)) * self.timed
+        work = (from_words(snapshot.work_words) - from_words(self.before.work_words)) * self.timed
         same_epoch = snapshot.epoch == self.before.epoch
         epoch_wall = share(self.wall, np.where(same_epoch, done, snapshot.step_in_epoch))
-        epoch_source = np.where(same_epoch, work[..., SOURCE_UNITS], integers(snapshot.epoch_source_words) * self.timed)
+        epoch_source = np.where(same_epoch, work[..., SOURCE_UNITS], from_words(snapshot.epoch_source_words) * self.timed)
         timing = Timing(
             old.timed_steps + done * self.timed,
-            to_words(integers(old.wall_words) + share(self.wall, done)),
-            to_words(integers(old.device_words) + share(self.device, done)),
-            to_words(integers(old.timed_work_words) + work),
-            to_words(integers(old.epoch_wall_words) * same_epoch + epoch_wall),
-            to_words(integers(old.epoch_timed_source_words) * same_epoch + epoch_source),
+            to_words(from_words(old.wall_words) + share(self.wall, done)),
+            to_words(from_words(old.device_words) + share(self.device, done)),
+            to_words(from_words(old.timed_work_words) + work),
+            to_words(from_words(old.epoch_wall_words) * same_epoch + epoch_wall),
+            to_words(from_words(old.epoch_timed_source_words) * same_epoch + epoch_source),
             old.apart_words,
             to_words(self.ended),
             self.step_ms if self.timed else old.step_ms,
         )
-        return jax.tree.map(lambda x, like: np.broadcast_to(x, like.shape).astype(like.dtype), timing, snapshot.timing)
+        return Timing._make(np.full(like.shape, x, like.dtype) for x, like in zip(timing, snapshot.timing, strict=True))
 
 
 def look_up(calls: Sequence[Any], snapshot: TrainingSnapshot) -> Timing:

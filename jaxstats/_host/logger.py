@@ -20,7 +20,7 @@ from jaxstats._host.inside import call_every
 from jaxstats._host.rows import Rows, arrange, member_label, thinned, with_shared_steps
 from jaxstats._host.scalars import flatten
 from jaxstats._host.store import Store
-from jaxstats._host.transfer import detach
+from jaxstats._host.transfer import fetch_later
 from jaxstats._optim.incident import Incident
 from jaxstats.metrics._catalog import define
 from jaxstats.metrics._definition import by_id
@@ -104,10 +104,10 @@ class RunLogger:
         check_integer("every", every, 1)
         if is_traced(record, step):
             raise TypeError("log runs on the host. Return the record from the compiled function, or use log_inside.")
-        leaves, structure, axes = self._checked(record, step, axes)
+        step, axes = self._checked(record, step, axes)
         if self._store:
             stamp = self._clock._stamper() if self._clock else lambda record: record
-            self._submit(self._write, structure, detach(leaves), axes, every, stamp)
+            self._submit(self._write, fetch_later((record, step)), axes, every, stamp)
 
     def log_inside(self, record: Any, *, every: int, step: Any = None, axes: Sequence[str] = ()) -> None:
         """Logs from inside `jit` or `scan`: every n-th step, and all skips, spikes and ends of epochs.
@@ -145,20 +145,21 @@ class RunLogger:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _checked(self, record: Any, step: Any, axes: Any) -> tuple[list[Any], Any, Any]:
+    def _checked(self, record: Any, step: Any, axes: Any) -> tuple[Any, Any]:
         if self._closed:
             raise RuntimeError("This RunLogger is closed. Open a new one on the same directory to go on.")
         axes = (axes,) if isinstance(axes, str) else None if axes is None else tuple(axes)
-        leaves, structure = jax.tree.flatten((record, np.asarray(step) if isinstance(step, (range, list)) else step))
+        step = np.asarray(step) if isinstance(step, (range, list)) else step
+        leaves, structure = jax.tree.flatten((record, step))
         _check_shapes(structure, tuple(map(_type_of, leaves)), axes, self._layer_names)
-        return leaves, structure, axes
+        return step, axes
 
     def _log_fetched(self, record: Any, step: Any, axes: tuple[str, ...]) -> None:
         """Runs in a callback, which must not start computations of its own."""
         record, step = jax.tree.map(np.array, (record, step))
-        leaves, structure, axes = self._checked(record, step, axes)
+        step, axes = self._checked(record, step, axes)
         if self._store:
-            self._submit(self._write, structure, leaves, axes, 1, lambda record: record)
+            self._submit(self._write, lambda: (record, step), axes, 1, lambda record: record)
 
     def _submit(self, job: Callable[..., None], *args: Any) -> None:
         self._pending.append(self._thread.submit(job, *args))
@@ -169,9 +170,9 @@ class RunLogger:
             while self._pending and (len(self._pending) > allowed or self._pending[0].done()):
                 self._pending.popleft().result()
 
-    def _write(self, structure: Any, leaves: list[Any], axes: Any, every: int, stamp: Callable[[Any], Any]) -> None:
+    def _write(self, fetch: Callable[[], Any], axes: Any, every: int, stamp: Callable[[Any], Any]) -> None:
         assert self._store
-        record, step = structure.unflatten(jax.device_get(leaves))
+        record, step = fetch()
         rows = with_shared_steps(_rows(stamp(record), step, axes, self._layer_names))
         # A resumed run supersedes the old one from its first record on, so that one is never thinned.
         rows, self._started = thinned(rows, every, keep_first=not self._started), True

@@ -56,8 +56,10 @@ def arrange(flat: dict[str, np.ndarray], step: np.ndarray | None, axes: Sequence
                 f"step=, log other values in a call of their own, and put layer_stats under 'layers'. {_NAME_AXES}"
             )
 
+    order = sorted(range(len(axes)), key=lambda i: axes[i] != STEP)
+
     def step_first(x: np.ndarray) -> np.ndarray:
-        return np.moveaxis(x, axes.index(STEP), 0) if STEP in axes else x[None]
+        return x.transpose(order) if STEP in axes else x[None]
 
     others = {name: n for name, n in zip(axes, shape, strict=True) if name != STEP}
     return Rows(step_first(steps), {key: step_first(x) for key, x in columns.items()}, others)

@@ -1,13 +1,25 @@
 """Taking records off the device without waiting for it."""
 
+import functools
+import itertools
 from collections import defaultdict
-from typing import Any
+from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-_copy = jax.jit(lambda arrays: [jnp.copy(x) for x in arrays])
+from jaxstats._core.axes import replicated
+
+T = TypeVar("T")
+
+
+@jax.jit
+def _pack(arrays: list[jax.Array]) -> jax.Array:
+    """One new buffer of bytes, which makes one transfer."""
+    flat = [replicated(x).ravel() for x in arrays]
+    return jnp.concatenate([x.astype(jnp.uint8) if x.dtype == bool else x.view(jnp.uint8) for x in flat])
 
 
 def _local(x: jax.Array) -> jax.Array:
@@ -18,17 +30,33 @@ def _local(x: jax.Array) -> jax.Array:
     return x
 
 
-def detach(leaves: list[Any]) -> list[Any]:
-    """Queues copies of `leaves`, which stay right when the originals are donated or changed."""
-    copies, groups = list(leaves), defaultdict(list)
+def fetch_later(tree: T) -> Callable[[], T]:
+    """Queues a copy of `tree`, and returns a function that waits for it and gives it as NumPy arrays.
+
+    The copy stays right when the original is donated or changed.
+    """
+    leaves, structure = jax.tree.flatten(tree)
+    groups = defaultdict(list)
     for i, x in enumerate(leaves):
         if isinstance(x, jax.Array):
-            copies[i] = x if x.sharding.num_devices == 1 else _local(x)
-            groups[copies[i].sharding].append(i)
+            leaves[i] = x = x if x.sharding.num_devices == 1 else _local(x)
+            groups[x.sharding].append(i)
         elif isinstance(x, np.ndarray):
-            copies[i] = x.copy()
-    with jax.set_mesh(None):  # The arrays may be on fewer devices than the caller's mesh.
-        for group in groups.values():
-            for i, copy in zip(group, _copy([copies[i] for i in group]), strict=True):
-                copies[i] = copy
-    return copies
+            leaves[i] = x.copy()
+    packs = []
+    for group in groups.values():
+        with jax.set_mesh(None):  # The arrays may be on other devices than the caller's mesh.
+            packs.append((_pack([leaves[i] for i in group]), [(i, leaves[i].shape, leaves[i].dtype) for i in group]))
+    for i in itertools.chain(*groups.values()):
+        leaves[i] = None
+
+    @functools.cache
+    def fetch() -> T:
+        for packed, layout in packs:
+            data, start = np.asarray(packed), 0
+            for i, shape, dtype in layout:
+                leaves[i] = np.ndarray(shape, dtype, data, start)
+                start += leaves[i].nbytes
+        return jax.tree.unflatten(structure, leaves)
+
+    return fetch

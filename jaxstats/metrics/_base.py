@@ -10,9 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxstats._core.axes import may_be_partitioned
 from jaxstats._core.checks import check_name
 from jaxstats._core.summation import add_sums, as_sum
 from jaxstats.metrics._definition import MetricDefinition, NumericAttributes
+
+_SHORT = 4096  # Few enough values for one accumulator.
 
 
 def merge_across(merge: Callable[[Any, Any], Any], state: Any, axis_name: Hashable) -> Any:
@@ -108,4 +111,10 @@ def total(values: jax.Array) -> jax.Array:
     """The sum of a batch, as a compensated sum."""
     if values.dtype == bool and values.size > 2**24:
         return exact_count(values.sum(dtype=jnp.int32))
-    return as_sum(values.sum(dtype=np.float32))
+    values = values.astype(np.float32)
+    if values.size > _SHORT or may_be_partitioned([values]):
+        return as_sum(values.sum())
+    # XLA's CPU backend splits a plain sum into three kernels, but fuses and vectorises a variadic one.
+    operands, starts = (values, lax.bitcast_convert_type(values, np.int32)), (np.float32(0), np.int32(0))
+    found = lax.reduce(operands, starts, lambda a, b: (a[0] + b[0], a[1] | b[1]), range(values.ndim))
+    return as_sum(jnp.where(found[1] == 0, 0, found[0]))

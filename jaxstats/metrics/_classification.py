@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxstats._core.checks import check_choice, check_integer, check_number, require
+from jaxstats._core.leaves import widen
 from jaxstats._core.summation import add_sums, as_sum, rounded, zero_sum
 from jaxstats.metrics._base import Metric, broadcast_weights, exact_count, total, weighted
 from jaxstats.metrics._values import Mean, SumState
@@ -14,7 +15,7 @@ from jaxstats.metrics._values import Mean, SumState
 
 def _checked(logits: Any, labels: Any, classes: int | None = None) -> tuple[jax.Array, jax.Array]:
     """Logits with a last axis of classes; one logit per label counts as two classes."""
-    logits, labels = jax.lax.stop_gradient(jnp.asarray(logits)), jnp.asarray(labels)
+    logits, labels = jax.lax.stop_gradient(widen(jnp.asarray(logits) * 1.0)), jnp.asarray(labels)
     given = logits.shape
     # With a trailing axis, labels of the logits' shape could as well be one-hot.
     if logits.shape == labels.shape and (classes == 2 or logits.ndim <= 1):
@@ -29,7 +30,16 @@ def _checked(logits: Any, labels: Any, classes: int | None = None) -> tuple[jax.
 
 def _predicted(logits: jax.Array) -> jax.Array:
     """The first class with the highest logit; -1 where a logit is NaN."""
-    return jnp.where(jnp.isnan(logits).any(-1), -1, logits.argmax(-1))
+
+    def better(a: Any, b: Any) -> Any:
+        keep = (a[0] > b[0]) | jnp.isnan(a[0]) | ((a[0] == b[0]) & (a[1] < b[1]))
+        return jnp.where(keep, a[0], b[0]), jnp.where(keep, a[1], b[1])
+
+    # An argmax that also gives the maximum, so that finding a NaN takes no second pass.
+    classes = jax.lax.broadcasted_iota(jnp.int32, logits.shape, logits.ndim - 1)
+    start = jnp.array(-jnp.inf, logits.dtype), jnp.int32(logits.shape[-1])
+    best, index = jax.lax.reduce((logits, classes), start, better, (logits.ndim - 1,))
+    return jnp.where(jnp.isnan(best), -1, index)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,8 +61,9 @@ class Accuracy(Mean):
             return super().update(state, valid & (_predicted(logits) == labels), weights)
         classes, label = jax.lax.broadcasted_iota(jnp.int32, logits.shape, logits.ndim - 1), labels[..., None]
         own = jnp.where(classes == label, logits, 0).sum(-1, keepdims=True)
-        ahead = ((logits > own) | ((logits == own) & (classes < label))).sum(-1)
-        return super().update(state, valid & (ahead < self.top_k) & ~jnp.isnan(logits).any(-1), weights)
+        ahead = jnp.where(classes < label, logits >= own, logits > own)
+        rank = jnp.where(jnp.isnan(logits), self.top_k, ahead).sum(-1)
+        return super().update(state, valid & (rank < self.top_k), weights)
 
 
 class ConfusionState(NamedTuple):

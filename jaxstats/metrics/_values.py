@@ -96,9 +96,9 @@ class Std(_OfValues):
     def _of_batch(self, values: jax.Array, weights: jax.Array) -> StdState:
         values, weight = values.astype(jnp.float32), total(weights)
         divisor = jnp.where(rounded(weight) != 0, rounded(weight), 1)
-        rough = weighted(values, weights).sum() / divisor
-        error = weighted(values - rough, weights).sum() / divisor
-        squares = weighted(jnp.square(values - rough), weights).sum() - divisor * error**2
+        rough = rounded(total(weighted(values, weights))) / divisor
+        error = rounded(total(weighted(values - rough, weights))) / divisor
+        squares = rounded(total(weighted(jnp.square(values - rough), weights))) - divisor * error**2
         return StdState(weight, jnp.stack([rough, error]), as_sum(jnp.maximum(squares, 0)))
 
     def merge(self, a: StdState, b: StdState) -> StdState:
