@@ -26,7 +26,7 @@ def run() -> Iterator[Row]:
     for label, shapes in [*trees, *(("alike", [(256, 256)] * leaves) for leaves in (100, 1000))]:
         params = random_tree(shapes)
         leaves = len(jax.tree.leaves(params))
-        rounds = 5 if leaves < 500 else 2
+        rounds = 5 if leaves < 500 else 1
         contenders = {"ours": guarded, "unchecked": CLIPPED}
         times = race({k: lambda tx=tx, p=params: _compile(tx, p) for k, tx in contenders.items()}, rounds, warm_up=0)
         yield ratio(f"{leaves} leaves, {label}", times["ours"], times["unchecked"], 2.0)

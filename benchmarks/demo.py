@@ -1,5 +1,6 @@
 """What the guard and the logger add to the demo's whole step."""
 
+import contextlib
 import functools
 import tempfile
 from collections.abc import Iterator
@@ -44,15 +45,15 @@ def run() -> Iterator[Row]:
 
     train = jax.jit(functools.partial(jax.lax.scan, step))
     carry = train(carry, batches)[0]
-    with tempfile.TemporaryDirectory() as out:
-        clock, names = js.Clock(), recorder.layer_names
-        writers = [js.TensorBoardWriter(f"{out}/events"), js.CsvWriter(f"{out}/log.csv")]
-        with js.RunLogger(out, writers=writers, clock=clock, layer_names=names) as logger:
-            timed = clock.time(train)
+    with tempfile.TemporaryDirectory() as out, contextlib.ExitStack() as stack:
 
-            def logged() -> None:
-                logger.log(timed(carry, batches)[1])
-                logger.flush()  # All of the writing counts, though in a real run it overlaps the next chunk.
+        def logged(name: str, *writers: Any) -> Any:
+            clock, names = js.Clock(), recorder.layer_names
+            logger = stack.enter_context(js.RunLogger(f"{out}/{name}", writers=writers, clock=clock, layer_names=names))
+            # All of the writing counts, though in a real run it overlaps the next chunk.
+            return lambda: (logger.log(clock.time(train)(carry, batches)[1]), logger.flush())
 
-            times = race({"logged": logged, "silent": lambda: train(carry, batches)}, 50)
-    yield ratio("25 steps, each timed and logged three ways, against silent", times["logged"], times["silent"], 1.02)
+        everything = logged("all", js.TensorBoardWriter(f"{out}/events"), js.CsvWriter(f"{out}/log.csv"))
+        times = race({"store": logged("store"), "all": everything, "silent": lambda: train(carry, batches)}, 40)
+    yield ratio("25 steps, each timed and logged, against silent", times["store"], times["silent"], 1.02)
+    yield ratio("the same with TensorBoard and CSV too", times["all"], times["silent"], 1.02)

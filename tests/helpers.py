@@ -25,7 +25,12 @@ def shared(name):
 
 def run_python(*args, env=None, cwd=ROOT, check=True):
     result = subprocess.run(
-        [sys.executable, *map(str, args)], env=os.environ | (env or {}), cwd=cwd, capture_output=True, text=True
+        [sys.executable, *map(str, args)],
+        env=os.environ | (env or {}),
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        timeout=500,
     )
     assert not check or result.returncode == 0, result.stdout[-6000:] + result.stderr[-3000:]
     return result

@@ -181,7 +181,13 @@ class Clock:
         return Call(self._latest, int(self._latest.step_count), end)
 
     def _book_call(
-        self, fetch_before: Any, fetch_after: Any, called: int, ready: int | None, compiled: bool, compiled_between: bool
+        self,
+        fetch_before: Any,
+        fetch_after: Any,
+        called: int,
+        ready: int | None,
+        compiled: bool,
+        compiled_between: bool,
     ) -> Call:
         after = fetch_after()
         ready, before = self._read() if ready is None else ready, fetch_before()

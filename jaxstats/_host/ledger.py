@@ -10,7 +10,9 @@ from jaxstats._core.snapshot import APART, SOURCE_UNITS, Timing, TrainingSnapsho
 
 
 def set_apart(timing: Timing, kind: str, nanoseconds: int) -> Timing:
-    return timing._replace(apart_words=to_words(from_words(timing.apart_words) + (np.array(APART) == kind) * nanoseconds))
+    return timing._replace(
+        apart_words=to_words(from_words(timing.apart_words) + (np.array(APART) == kind) * nanoseconds)
+    )
 
 
 class Call(NamedTuple):
@@ -35,7 +37,9 @@ class Call(NamedTuple):
         work = (from_words(snapshot.work_words) - from_words(self.before.work_words)) * self.timed
         same_epoch = snapshot.epoch == self.before.epoch
         epoch_wall = share(self.wall, np.where(same_epoch, done, snapshot.step_in_epoch))
-        epoch_source = np.where(same_epoch, work[..., SOURCE_UNITS], from_words(snapshot.epoch_source_words) * self.timed)
+        epoch_source = np.where(
+            same_epoch, work[..., SOURCE_UNITS], from_words(snapshot.epoch_source_words) * self.timed
+        )
         timing = Timing(
             old.timed_steps + done * self.timed,
             to_words(from_words(old.wall_words) + share(self.wall, done)),

@@ -74,7 +74,7 @@ def _resized(fresh: HistoryState, saved: Any) -> dict[str, Any]:
     """Keeps the newest norms that fit."""
     window = _fields(unbox(saved))["recent_norms"]
     empty = unbox(fresh).recent_norms
-    return {**_fields(saved), "recent_norms": jnp.concatenate([empty, window], -1)[..., -empty.shape[-1] :]}
+    return {**_fields(saved), "recent_norms": np.concatenate([empty, window], -1)[..., -empty.shape[-1] :]}
 
 
 def _carry_over(fresh: Parts, saved: Parts) -> Parts:

@@ -15,7 +15,7 @@ from jaxstats._core.checks import check_name
 from jaxstats._core.summation import add_sums, as_sum
 from jaxstats.metrics._definition import MetricDefinition, NumericAttributes
 
-_SHORT = 4096  # Few enough values for one accumulator.
+_SHORT = 2048  # Few enough values for one accumulator.
 
 
 def merge_across(merge: Callable[[Any, Any], Any], state: Any, axis_name: Hashable) -> Any:
@@ -115,6 +115,7 @@ def total(values: jax.Array) -> jax.Array:
     if values.size > _SHORT or may_be_partitioned([values]):
         return as_sum(values.sum())
     # XLA's CPU backend splits a plain sum into three kernels, but fuses and vectorises a variadic one.
+    values = values.ravel()
     operands, starts = (values, lax.bitcast_convert_type(values, np.int32)), (np.float32(0), np.int32(0))
-    found = lax.reduce(operands, starts, lambda a, b: (a[0] + b[0], a[1] | b[1]), range(values.ndim))
+    found = lax.reduce(operands, starts, lambda a, b: (a[0] + b[0], a[1] | b[1]), (0,))
     return as_sum(jnp.where(found[1] == 0, 0, found[0]))

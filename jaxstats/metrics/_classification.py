@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxstats._core.axes import replicated
 from jaxstats._core.checks import check_choice, check_integer, check_number, require
 from jaxstats._core.leaves import widen
 from jaxstats._core.summation import add_sums, as_sum, rounded, zero_sum
@@ -96,7 +97,7 @@ class _Confusion(Metric):
         def by_class(classes: jax.Array, amounts: jax.Array) -> jax.Array:
             is_mask = amounts.dtype == bool
             amounts = amounts.astype(jnp.int32 if is_mask else jnp.float32)
-            sums = jax.ops.segment_sum(amounts.ravel(), classes.ravel(), self.num_classes)
+            sums = jax.ops.segment_sum(replicated(amounts).ravel(), replicated(classes).ravel(), self.num_classes)
             return exact_count(sums) if is_mask else as_sum(sums)
 
         sums = [by_class(labels, weighted(predicted == labels, weights)), by_class(predicted, weights)]

@@ -170,9 +170,9 @@ def test_routine_overflows_in_our_own_log_are_no_failure(audit, tmp_path):
             logger.log({"actor": records})
         found, out = audit(tmp_path / name, "--json")
         assert found == code
-        assert {k: out[k] for k in js.HistoryReport._fields} == {k: x[-1] for k, x in records.history._asdict().items()} | {
-            "mean": pytest.approx(float(records.history.mean[-1]))
-        }
+        assert {k: out[k] for k in js.HistoryReport._fields} == {
+            k: x[-1] for k, x in records.history._asdict().items()
+        } | {"mean": pytest.approx(float(records.history.mean[-1]))}
 
 
 def test_public_logs(audit):

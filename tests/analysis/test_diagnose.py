@@ -16,7 +16,9 @@ STEPS = 200
 ADAM = optax.adam(0.01)
 
 
-def train(directory, inner=ADAM, *, edit=None, batches=None, act=jax.nn.relu, scaled=True, seed=0, loss=None, **options):
+def train(
+    directory, inner=ADAM, *, edit=None, batches=None, act=jax.nn.relu, scaled=True, seed=0, loss=None, **options
+):
     rng, sizes = np.random.default_rng(seed), [8, 16, 16, 1]
     params = {f"w{i}": rng.normal(size=s).astype("f") / s[0] ** 0.5 for i, s in enumerate(itertools.pairwise(sizes))}
     x = rng.normal(size=(STEPS, 32, 8)).astype("f")
@@ -30,7 +32,9 @@ def train(directory, inner=ADAM, *, edit=None, batches=None, act=jax.nn.relu, sc
 
     def step(carry, batch):
         params, state, snapshot = carry
-        value, grads = (js.value_and_grad(objective, state) if scaled else jax.value_and_grad(objective))(params, *batch)
+        value, grads = (js.value_and_grad(objective, state) if scaled else jax.value_and_grad(objective))(
+            params, *batch
+        )
         updates, state = tx.update(grads, state, params, value=value)
         snapshot = progress.update(snapshot, value)
         return (optax.apply_updates(params, updates), state, snapshot), (snapshot, js.telemetry(state))
@@ -63,7 +67,10 @@ FAULTS = {
     "never_scaled": ({"scaler": js.GradScaler(), "scaled": False}, "65536"),
     "always_clipped": ({"max_grad_norm": 0.001}, "100%"),
     "dead_layer": ({"edit": lambda p: {"unused": p["w0"]}}, "unused: exactly 0"),
-    "vanishing_layer": ({"edit": lambda p: {"w1": p["w1"] * 1e-6}, "inner": optax.sgd(1e-9), "act": jax.nn.sigmoid}, "w0"),
+    "vanishing_layer": (
+        {"edit": lambda p: {"w1": p["w1"] * 1e-6}, "inner": optax.sgd(1e-9), "act": jax.nn.sigmoid},
+        "w0",
+    ),
     "exploding_layer": ({"inner": optax.adamw(0.01, weight_decay=-3.0), "act": lambda x: x}, "w1: from"),
     "diverging_loss": ({"inner": optax.adam(optax.exponential_decay(0.01, 50, 10.0))}, "rose"),
     "diverging_parameters": ({"inner": optax.adamw(0.01, weight_decay=-3.0), "act": jnp.tanh}, "grew"),
@@ -78,7 +85,9 @@ def test_each_fault_is_found(tmp_path, kind):
 
 
 def test_a_small_scale_that_was_never_applied_shows_when_it_moves(tmp_path):
-    assert "never_scaled" in train(tmp_path, optax.sgd(1e-4), scaler=js.GradScaler(2.0, growth_interval=20), scaled=False)
+    assert "never_scaled" in train(
+        tmp_path, optax.sgd(1e-4), scaler=js.GradScaler(2.0, growth_interval=20), scaled=False
+    )
 
 
 @pytest.mark.parametrize("wait", [0.05, 0.0])

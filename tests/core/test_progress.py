@@ -37,7 +37,9 @@ def test_position_and_work():
 def test_epochs_match_a_plain_loop(settings, lengths, epochs):
     expected = [(e, i, n, i == n) for e, n in enumerate(lengths, 1) for i in range(1, n + 1)]
     s = run(js.Progress(**settings), [1] * len(expected))
-    assert np.array([s.epoch, s.step_in_epoch, s.steps_in_epoch, s.is_epoch_boundary]).T.tolist() == [*map(list, expected)]
+    assert np.array([s.epoch, s.step_in_epoch, s.steps_in_epoch, s.is_epoch_boundary]).T.tolist() == [
+        *map(list, expected)
+    ]
     assert s.total_epochs[0] == epochs
     resumed = js.Progress(**settings, initial_step=2).init()
     assert (resumed.step_count, resumed.epoch, resumed.step_in_epoch) == (2, *expected[1][:2])

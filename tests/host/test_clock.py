@@ -39,7 +39,9 @@ def test_device_statistics_and_rates():
     s = lab.stamped()
     assert_close(s.gpu_timing_stats, (4, 2.5, 1, 4, 2.5, 3.85, 4))
     assert_close((s.elapsed, s.last_gpu_time, s.wall_ms_per_step, s.eta), (0.02, 0.004, 5, 0.02))
-    assert_close((s.wall_samples_per_second, s.wall_units_per_second, s.wall_source_units_per_second), (400, 1200, 2000))
+    assert_close(
+        (s.wall_samples_per_second, s.wall_units_per_second, s.wall_source_units_per_second), (400, 1200, 2000)
+    )
     assert_close((s.gpu_samples_per_second, s.gpu_units_per_second, s.gpu_source_units_per_second), (800, 2400, 4000))
     assert_close(s.model_flops_utilization(1e9, 1e12), 0.2)
     assert_close(jax.jit(lambda s: (s.wall_units_per_second, s.eta, s.gpu_timing_stats.mean_ms))(s), (1200, 0.02, 2.5))

@@ -24,7 +24,10 @@ def check(metric, inputs, expected):
         def three_ways(batches):
             a, b, c = (metric.update(metric.init(), *batch) for batch in batches)
             in_order = functools.reduce(lambda s, batch: metric.update(s, *batch), batches, metric.init())
-            merged = metric.merge(metric.merge(a, b), c), metric.merge(a, metric.merge(b, metric.merge(c, metric.init())))
+            merged = (
+                metric.merge(metric.merge(a, b), c),
+                metric.merge(a, metric.merge(b, metric.merge(c, metric.init()))),
+            )
             return [metric.compute(state) for state in (in_order, *merged)]
 
         batches = list(zip(*(np.split(x, [7, 40]) for x in (*inputs, weights)), strict=True))

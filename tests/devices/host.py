@@ -1,0 +1,37 @@
+"""One of two processes that train together. Process 1 meets a NaN on step 2."""
+
+import json
+import sys
+
+import jax
+import numpy as np
+import optax
+from jax.sharding import NamedSharding, PartitionSpec
+
+import jaxstats as js
+
+address, process, directory = sys.argv[1], int(sys.argv[2]), sys.argv[3]
+jax.config.update("jax_cpu_collectives_implementation", "gloo")
+jax.distributed.initialize(address, 2, process, coordinator_bind_address=address, initialization_timeout=120)
+sharding = NamedSharding(jax.make_mesh((2,), ("hosts",), (jax.sharding.AxisType.Auto,)), PartitionSpec("hosts"))
+tx, progress, clock = js.guard(optax.adam(0.1), scaler=js.GradScaler(8.0)), js.Progress(), js.Clock()
+
+
+@jax.jit
+def step(state, snapshot, grads):
+    state = tx.update(grads, state)[1]
+    return state, progress.update(snapshot, 1.0), js.telemetry(state)
+
+
+state, snapshot, seen = tx.init(np.ones(2, np.float32)), progress.init(), []
+with js.RunLogger(directory, clock=clock) as logger:
+    for i in range(1, 5):
+        own = np.array([np.nan if (i, process) == (2, 1) else (12, 16)[process]], np.float32)
+        state, snapshot, record = clock.time(step)(
+            state, snapshot, jax.make_array_from_process_local_data(sharding, own)
+        )
+        logger.log((snapshot, record))
+        snapshot = clock.stamp(snapshot)
+        seen.append([bool(record.applied), float(record.scaler.scale)])
+print(json.dumps(seen))
+jax.distributed.shutdown()

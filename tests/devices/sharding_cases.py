@@ -1,0 +1,182 @@
+"""Tests that need four devices. test_devices.py runs them in a process of their own."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxstats as js
+from jaxstats import metrics
+from tests.helpers import NAN, assert_close, assert_same
+
+RNG = np.random.default_rng(0)
+SPECS = {"both": P("x", "y"), "rows": P("x"), "columns": P(None, "y"), "everywhere": P()}
+GRADS = {name: RNG.normal(size=(8, 24)).astype(np.float32) for name in SPECS}
+SPOILED = GRADS | {"both": np.where(np.arange(8 * 24).reshape(8, 24) == 191, NAN, GRADS["both"])}
+OPTIONS = {"max_grad_norm": 1.0, "scaler": js.GradScaler(2.0), "layers": True}
+MODES = ["auto", "explicit", "shard_map", "shard_map unchecked"]
+
+
+def make_mesh(mode, shape=(2, 2)):
+    return jax.make_mesh(shape, ("x", "y"), (AxisType.Explicit if mode == "explicit" else AxisType.Auto,) * 2)
+
+
+def place(tree, specs, mesh):
+    return jax.device_put(tree, jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs))
+
+
+def two_steps(grads, **options):
+    tx = js.guard(optax.adam(0.1), **OPTIONS | options)
+    state = tx.init(grads)
+
+    def step(state, _):
+        updates, state = tx.update(grads, state, grads, value=jnp.ones(()))
+        return state, updates
+
+    state, updates = jax.lax.scan(step, state, length=2)
+    return jax.tree.map(lambda x: x[1], updates), js.telemetry(state)
+
+
+def sharded(fn, mode, specs, mesh):
+    """`fn(tree, axis_name=...)`, which gives a tree like its own and something replicated."""
+    if not mode.startswith("shard_map"):
+        return jax.jit(functools.partial(fn, axis_name=None))
+    checked = mode == "shard_map"
+    fn = functools.partial(fn, axis_name=("x", "y") if checked else specs)
+    return jax.jit(jax.shard_map(fn, mesh=mesh, in_specs=(specs,), out_specs=(specs, P()), check_vma=checked))
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(
+    "options", [{}, {"accumulate": 2, "watch": ("updates", "params"), "layers": {"stacked": "col"}}]
+)
+def test_figures_equal_those_of_one_device(mode, options):
+    fn, mesh = functools.partial(two_steps, **options), make_mesh(mode)
+    single, split = jax.jit(fn), sharded(fn, mode, SPECS, mesh)
+    for grads in (GRADS, SPOILED):
+        expected = single(grads)
+        with jax.set_mesh(mesh):
+            found = split(place(grads, SPECS, mesh))
+        assert_close(found, expected, 1e-4, 1e-7)
+        assert {bool(shard.data) for shard in found[1].applied.addressable_shards} == {grads is GRADS}
+
+
+@pytest.mark.parametrize("mode", ["auto", "explicit"])
+def test_rows_of_a_leaf_that_is_split_over_its_layers(mode):
+    mesh, stats = make_mesh(mode), functools.partial(js.layer_stats, stacked="both|rows")
+    with jax.set_mesh(mesh):
+        found = jax.jit(stats)(place(SPOILED, SPECS, mesh)), stats(place(SPOILED, SPECS, mesh))
+    assert_close(found, [stats(SPOILED)] * 2, 1e-4)
+
+
+def collectives(text):
+    """Their names, for each computation of a compiled program."""
+    pattern = r" (all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)(?:-start)?\("
+    return {block.split()[0]: re.findall(pattern, block) for block in text.strip().split("\n\n")}
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("copies", [1, 8])
+def test_few_collectives_and_no_gather(mode, copies):
+    def step(grads, axis_name):
+        tx = js.guard(optax.sgd(0.1), **OPTIONS, axis_name=axis_name)
+        updates, state = tx.update(grads, tx.init(grads), value=grads[0]["everywhere"][0, 0])
+        return updates, js.telemetry(state)
+
+    mesh, specs = make_mesh(mode), [SPECS] * copies
+    with jax.set_mesh(mesh):
+        text = sharded(step, mode, specs, mesh).lower(place([GRADS] * copies, specs, mesh)).compile().as_text()
+    found = collectives(text)
+    assert {name for names in found.values() for name in names} == {"all-reduce"}
+    assert 1 <= len(found["ENTRY"]) <= 4, found["ENTRY"]
+
+
+def test_pmap_takes_one_decision():
+    def step(grads, loss):
+        tx = js.guard(optax.sgd(1.0), **OPTIONS, axis_name={"split": P("i"), "same": P()})
+        return js.telemetry(tx.update(grads, tx.init(grads), value=loss)[1])
+
+    step, grads = jax.pmap(step, "i"), {"split": np.full((4, 1), 4.0), "same": np.full((4, 1), 6.0)}
+    assert step(grads, np.ones(4)).gradients.global_norm.tolist() == [5] * 4
+    assert step(grads, np.array([1, 1, NAN, 1])).applied.tolist() == [False] * 4
+    assert step(grads | {"split": np.array([[1], [NAN], [1], [1]])}, np.ones(4)).scaler.scale.tolist() == [1] * 4
+    assert (
+        jax.pmap(functools.partial(js.gradient_stats, axis_name="i"), "i")(np.ones(4)).global_norm.tolist() == [2] * 4
+    )
+
+
+def test_the_clip_is_differentiable_across_devices():
+    def clipped(grads, axis_name=None):
+        tx = js.guard(optax.sgd(1.0), max_grad_norm=1.0, axis_name=axis_name)
+        return tx.update(grads, tx.init(grads))[0], ()
+
+    def derivative(fn):
+        return jax.jit(jax.grad(lambda grads: fn(grads)[0]["rows"].sum()))(GRADS)
+
+    assert_close(derivative(sharded(clipped, "shard_map", SPECS, make_mesh("auto"))), derivative(clipped), 1e-4, 1e-8)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_metrics_merge_across_devices(mode):
+    kinds = metrics.Collection([kind(kind.__name__) for kind in (metrics.Std, metrics.Min, metrics.Last, metrics.Mean)])
+    kinds = metrics.Collection([*kinds, metrics.Accuracy(), metrics.FBeta(average="macro", num_classes=3)])
+    batch = {"values": 1000 + GRADS["rows"][:, 0], "logits": GRADS["rows"][:, :3], "labels": np.arange(8) % 3}
+
+    def compute(batch, axis_name=None):
+        state = kinds.update(kinds.init(), **batch, weights=batch["labels"] != 1)
+        return batch, kinds.compute(kinds.merge_across(state, ("x", "y")) if axis_name else state)
+
+    mesh, specs, expected = make_mesh(mode), dict.fromkeys(batch, P(("x", "y"))), jax.jit(compute)(batch)
+    with jax.set_mesh(mesh):
+        assert_close(sharded(compute, mode, specs, mesh)(place(batch, specs, mesh)), expected)
+
+
+def test_totals_keep_their_carries():
+    progress, total = js.Progress(sequence_length=3), metrics.Sum("x")
+
+    def add(samples, value):
+        units = progress.update(progress.init(), 0.0, samples=samples).total_units.psum("i")
+        return units, total.compute(total.merge_across(total.update(total.init(), value), "i"))
+
+    units, sums = jax.pmap(add, "i")(np.full(4, 2**31 - 1), np.array([2.0**30, 1, 1, -(2.0**30)]))
+    assert units.tolist() == [12 * (2**31 - 1)] * 4 and sums.tolist() == [2] * 4
+
+
+@pytest.mark.parametrize("mode", ["auto", "explicit"])
+def test_a_timed_logged_run_restores_onto_another_mesh(tmp_path, mode):
+    tx, progress, clock = js.guard(optax.adam(0.1), **OPTIONS), js.Progress(epoch_steps=(2, 9)), js.Clock()
+    recorder = js.FlightRecorder(js.layer_names(GRADS))
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    def step(carry, grads):
+        state = tx.update(grads, carry[0])[1]
+        return state, progress.update(carry[1], 1.0), recorder.update(carry[2], js.telemetry(state), 1.0)
+
+    def start(mesh):
+        grads = place(GRADS, SPECS, mesh)
+        return step((tx.init(grads), progress.init(), recorder.init()), grads), grads
+
+    with jax.set_mesh(mesh := make_mesh(mode)), js.RunLogger(tmp_path / "run", clock=clock) as logger:
+        carry, grads = start(mesh)
+        for _ in range(3):
+            carry = clock.time(step)(carry, grads)
+            logger.log((carry[1], js.telemetry(carry[0])))
+        logger.log({"x": grads["rows"][:, 0]}, step=4, axes=["shard"])
+        carry = clock.stamp(carry)
+    run = js.load(tmp_path / "run")
+    assert run["device/count"][-1, 0] >= 2 and run["x"].tolist() == [GRADS["rows"][:, 0].tolist()]
+    with jax.set_mesh(other := make_mesh(mode, (4, 1))), ocp.StandardCheckpointer() as orbax:
+        fresh, grads = start(other)
+        orbax.save(tmp_path / "checkpoint", carry)
+        orbax.wait_until_finished()
+        restored = orbax.restore(tmp_path / "checkpoint", fresh)
+        assert_same((restored, js.adopt(fresh[0], carry[0])), (carry, carry[0]))
+        assert restored[0].inner_state[0].mu["rows"].addressable_shards[0].data.shape == (2, 24)
+        assert js.telemetry(step(restored, grads)[0]).step_count == 5
