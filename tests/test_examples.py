@@ -1,0 +1,80 @@
+"""The examples, the notebooks and the code in the docs."""
+
+import re
+import runpy
+
+import matplotlib.pyplot as plt
+import nbclient
+import nbformat
+import numpy as np
+import pytest
+
+import jaxstats as js
+from tests.helpers import ROOT, run_python
+
+
+@pytest.fixture(autouse=True)
+def scratch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    plt.switch_backend("agg")
+    yield
+    plt.close("all")
+
+
+def test_the_demo_learns_skips_and_resumes_bit_for_bit(tmp_path):
+    def demo(out, *flags):
+        return run_python("examples/train_char_lm.py", "--chunks", 1, "--out", tmp_path / out, *flags, env=cache).stdout
+
+    cache = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache")}
+    assert "OK: the invariants hold" in demo("whole", "--epochs", 2)
+    demo("parts", "--epochs", 1)
+    demo("parts", "--epochs", 2, "--resume")
+    whole, parts = js.load("whole"), js.load("parts")
+    for key in ("step", "progress/last_loss", "grads/global_norm", "guard/loss_scale", "valid/loss"):
+        np.testing.assert_array_equal(parts[key], whole[key])
+    assert whole["progress/last_loss"][-1] < 0.7 * whole["progress/last_loss"][0]
+    assert whole["guard/outcome"][0] == js.Outcome.OVERFLOW and whole["guard/applied"][-1]
+    assert (tmp_path / "whole/report.html").exists() and parts["time/downtime"][-1] > 0
+
+
+@pytest.mark.parametrize(
+    ("example", "names"),
+    [
+        ("flax_nnx", "head/bias head/kernel hidden/bias hidden/kernel norm/bias norm/scale"),
+        ("flax_linen", "layers_0/bias layers_0/kernel layers_2/bias layers_2/kernel"),
+        ("equinox_mlp", "layers/0/weight layers/0/bias layers/1/weight layers/1/bias"),
+    ],
+)
+def test_frameworks(example, names):
+    found = runpy.run_path(str(ROOT / f"examples/{example}.py"))
+    assert found["names"] == tuple(names.split()) and found["losses"][-1] < found["losses"][0] / 4
+    assert [int(record.step_count) for record in found["records"]] == list(range(1, 61))
+    assert [i for i, record in enumerate(found["records"]) if not record.applied] == [10]
+    if example == "flax_nnx":
+        mean = found["model"].norm.mean[...]
+        assert np.isfinite(mean).all() and mean.any()
+
+
+def test_the_sweep():
+    run = runpy.run_path(str(ROOT / "examples/sweep.py"))["run"]
+    assert run.axes == {"seed": 3, "rate": 2, "cap": 2} and run["layers/weights/global_norm"].shape == (100, 3, 2, 2)
+    assert run.select(rate=1, cap=1)["loss"][-1].max() < 1e-3 < 1 < run.select(rate=0, cap=0)["loss"][-1].min()
+    assert run.select(cap=0)["guard/clipped_norm"].max() == np.float32(0.1)
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+def test_notebooks(path):
+    notebook = nbclient.execute(nbformat.read(path, 4), timeout=200)
+    shown = {kind for cell in notebook.cells for output in cell.get("outputs", ()) for kind in output.get("data", ())}
+    assert {"image/png", "text/html"} <= shown
+
+
+PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+
+
+@pytest.mark.parametrize("page", [name for name, text in PAGES.items() if "```python" in text])
+def test_code_in_the_docs(page):
+    namespace = {}
+    for block in re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL):
+        exec(block, namespace)
+    assert "js" in namespace

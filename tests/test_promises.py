@@ -1,0 +1,100 @@
+"""What users' programs and files rely on. Add to the fixtures; never change what they hold."""
+
+import inspect
+import pickle
+import re
+import shutil
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import serialization
+
+import jaxstats as js
+from jaxstats import cli
+from jaxstats import metrics as m
+from tests.helpers import NAN, ROOT, assert_close, run_python
+
+FIXTURES = ROOT / "tests/fixtures"
+EXPORTS = {f"{module.__name__}.{n}": getattr(module, n) for module in (js, m, js.plot, cli) for n in module.__all__}
+
+
+def signature(function):
+    parameters = [p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values()]
+    return re.sub(r"<function .*?>", "...", str(inspect.Signature(parameters)))
+
+
+def public_surface():
+    for name, value in EXPORTS.items():
+        yield name + (signature(value) if callable(value) and value not in (js.Outcome, js.Run) else "")
+        own = [kind for kind in getattr(value, "__mro__", ()) if kind.__module__.startswith("jaxstats")]
+        for member in sorted({key for kind in own for key in vars(kind) if not key.startswith("_")}):
+            found = getattr(value, member)
+            yield f"{name}.{member}" + (signature(found) if inspect.isroutine(found) else "")
+    yield from (f"jaxstats.Outcome.{code.name} = {code.value}" for code in js.Outcome)
+
+
+def test_public_names_and_signatures():
+    assert list(public_surface()) == (FIXTURES / "api.txt").read_text().splitlines()
+
+
+def test_the_reference_covers_every_export():
+    text = (ROOT / "docs/reference.md").read_text()
+    assert [name for name in EXPORTS if not re.search(rf"`(\w+\.)*{name.split('.')[-1]}\b", text)] == []
+    assert [name for name, value in EXPORTS.items() if not value.__doc__] == []
+
+
+def test_importing_loads_no_extra_and_starts_no_backend():
+    code = "import sys, jaxstats; from jax._src import xla_bridge; print(xla_bridge.backends_are_initialized(), *sys.modules)"
+    started, *modules = run_python("-c", code).stdout.split()
+    assert started == "False" and not {"matplotlib", "pandas", "tensorboard", "tqdm", "wandb", "flax"} & set(modules)
+
+
+PARAMS = {"b": np.ones((), np.float32), "w": np.ones(2, np.float32)}
+GUARD = js.guard(optax.trace(0.5), max_grad_norm=1.0, scaler=js.GradScaler(4.0), accumulate=2, layers=True, watch=("updates", "params"))
+TX = optax.chain(GUARD, js.track(clip=optax.clip(1.0), name="updates"))
+PROGRESS, RECORDER = js.Progress(10, 4, batch_size=2**30, sequence_length=8), js.FlightRecorder(["b", "w"])
+METRICS = m.Collection([m.Mean("mean"), m.Std("std"), m.Max("max"), m.MovingAverage("ema"), m.Precision()])
+STOPPING = m.EarlyStopping(m.Mean("loss", higher_is_better=False))
+LOSSES = [4.0, 3.0, NAN, 2.0, 1.0, 5.0]  # The fixtures hold the first five steps.
+
+
+def fresh():
+    return TX.init(PARAMS), PROGRESS.init(), RECORDER.init(), METRICS.init(), STOPPING.init()
+
+
+@jax.jit
+def advance(carry, loss):
+    state = TX.update(jax.tree.map(lambda x: x * loss, PARAMS), carry[0], PARAMS, value=loss)[1]
+    return (
+        state,
+        PROGRESS.update(carry[1], loss),
+        RECORDER.update(carry[2], js.telemetry(state, "grads"), loss, batch_id=carry[1].step_count),
+        METRICS.update(carry[3], values=loss, logits=loss, labels=jnp.ones((), int), weights=jnp.isfinite(loss)),
+        STOPPING.update(carry[4], loss),
+    )
+
+
+@pytest.mark.parametrize("name", ["checkpoint.msgpack", "checkpoint.pickle"])
+def test_a_version_1_checkpoint_resumes(name):
+    data = (FIXTURES / "v1" / name).read_bytes()
+    restored = pickle.loads(data) if name.endswith("pickle") else serialization.from_bytes(fresh(), data)
+    expected = fresh()
+    for loss in LOSSES:
+        expected = advance(expected, loss)
+    assert_close(found := advance(restored, LOSSES[-1]), expected)
+    record = js.telemetry(found[0], "grads")
+    assert (record.applied_steps, record.skipped_steps, record.scaler.scale, found[1].total_units) == (2, 1, 2, 6 * 2**33)
+
+
+def test_a_version_1_run_opens_and_resumes(tmp_path):
+    run = js.load(directory := shutil.copytree(FIXTURES / "v1/run", tmp_path / "run"))
+    np.testing.assert_array_equal(run["progress/last_loss"], LOSSES[:5])
+    assert run["progress/total_units"][-1] == 5 * 2**33 and run["guard/outcome"].tolist() == [1, 0, 1, 4, 1]
+    assert run["layers/b/global_norm"][1] == 0.875 and run.definitions["valid/max"].name == "max (valid)"
+    assert [(incident.step, incident.batch_id) for incident in run.incidents] == [(3, 2), (4, 3)]
+    with js.RunLogger(directory) as logger:
+        logger.log({"progress/last_loss": 5.0}, step=6)
+    np.testing.assert_array_equal(js.load(directory)["progress/last_loss"], LOSSES)
