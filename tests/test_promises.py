@@ -53,7 +53,14 @@ def test_importing_loads_no_extra_and_starts_no_backend():
 
 
 PARAMS = {"b": np.ones((), np.float32), "w": np.ones(2, np.float32)}
-GUARD = js.guard(optax.trace(0.5), max_grad_norm=1.0, scaler=js.GradScaler(4.0), accumulate=2, layers=True, watch=("updates", "params"))
+GUARD = js.guard(
+    optax.trace(0.5),
+    max_grad_norm=1.0,
+    scaler=js.GradScaler(4.0),
+    accumulate=2,
+    layers=True,
+    watch=("updates", "params"),
+)
 TX = optax.chain(GUARD, js.track(clip=optax.clip(1.0), name="updates"))
 PROGRESS, RECORDER = js.Progress(10, 4, batch_size=2**30, sequence_length=8), js.FlightRecorder(["b", "w"])
 METRICS = m.Collection([m.Mean("mean"), m.Std("std"), m.Max("max"), m.MovingAverage("ema"), m.Precision()])
@@ -86,7 +93,12 @@ def test_a_version_1_checkpoint_resumes(name):
         expected = advance(expected, loss)
     assert_close(found := advance(restored, LOSSES[-1]), expected)
     record = js.telemetry(found[0], "grads")
-    assert (record.applied_steps, record.skipped_steps, record.scaler.scale, found[1].total_units) == (2, 1, 2, 6 * 2**33)
+    assert (record.applied_steps, record.skipped_steps, record.scaler.scale, found[1].total_units) == (
+        2,
+        1,
+        2,
+        6 * 2**33,
+    )
 
 
 def test_a_version_1_run_opens_and_resumes(tmp_path):
