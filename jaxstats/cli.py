@@ -57,6 +57,7 @@ def _audit(args: argparse.Namespace, signals: dict[str, Signals]) -> int:
     else:
         for label, x in audits.items():
             verdict = f"FAILED: {'; '.join(failures[label])}." if failures[label] else "OK: the invariants hold."
+            verdict += " Mind the findings above." if x.findings and not failures[label] else ""
             print(printable(f"{args.log} {label}".strip()), x.as_text(), f"\n{verdict}", sep="\n")
     return int(any(failures.values()))
 

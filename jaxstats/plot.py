@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxstats._analysis import figures
-from jaxstats._analysis.run import Run, members
+from jaxstats._analysis.run import Run, checked, members
 from jaxstats._analysis.signals import Signals
 from jaxstats._core.checks import require
 from jaxstats._core.history import NormHistory
@@ -78,13 +78,18 @@ def update_ratio(run: Run, ax: Any = None, *, key: str | None = None) -> Any:
 
 def throughput(run: Run, ax: Any = None) -> Any:
     """Draws the work done per second of wall time and of device time."""
-    _needs(figures.timing_prefix(run) is not None, run, "timed steps. Log snapshots with RunLogger(..., clock=clock)")
+    _needs(
+        figures.timing_prefix(checked(run)) is not None,
+        run,
+        "timed steps. Log snapshots with RunLogger(..., clock=clock)",
+    )
     figures.throughput(next(iter(members(run).values())), ax := _step_axes(ax))
     return ax
 
 
 def compare(runs: Run | Mapping[str, Run], key: str, ax: Any = None) -> Any:
     """Draws `key` for runs given by name, and for each vmapped run in them."""
+    require(isinstance(runs, Mapping), "runs", type(runs), "a Run, or a dict of them by name")
     ax, lines = _step_axes(ax), {}
     for name, run in ({"": runs} if isinstance(runs, Run) else runs).items():
         for label, member in members(run).items():

@@ -23,7 +23,7 @@ class Audit:
     def failures(self, allow_non_finite: bool = False, fail_on_spike: bool = False) -> list[str]:
         report = self.report
         checks = {
-            f"{report['num_non_finite']} norms are not finite": report["num_non_finite"] and not allow_non_finite,
+            "a norm is NaN or infinite": report["num_non_finite"] and not allow_non_finite,
             "a norm is negative": report["min"] < 0,
             "a clipped norm is invalid or above its norm": report["clipping_non_expansive"] is False,
             "a clipped norm is above the cap": report["max_exceeds_cap"],
@@ -41,6 +41,8 @@ class Audit:
             notes.append("There is no step key, so rows are numbered from 1.")
         if s.num_overflows:
             notes.append(f"Left out {s.num_overflows} routine loss-scale overflow(s).")
+        if s.clipped_key is None and not np.isnan(s.cap).all():
+            notes.append("The cap is checked against clipped norms, and there are none. --clipped-key names them.")
         if s.history is None:
             notes.append("Spikes are those that the run recorded.")
         return notes
@@ -61,9 +63,12 @@ class Audit:
             "findings": [dataclasses.asdict(finding) for finding in self.findings],
         }
 
-    def as_text(self) -> str:
+    def preamble(self) -> list[str]:
         keys = ", ".join(f"{role} = {key!r}" for role, key in self.keys().items() if key is not None)
-        sections = ["\n".join(map(printable, [f"Keys: {keys}", *self.notes()])), text_table(*self.report_table())]
+        return [f"Keys: {keys}", *self.notes()]
+
+    def as_text(self) -> str:
+        sections = ["\n".join(map(printable, self.preamble())), text_table(*self.report_table())]
         if spikes := self.spike_lines():
             sections.append("\n  ".join(["Spikes", *spikes]))
         return "\n\n".join([*sections, *map(repr, self.findings)])
@@ -71,7 +76,9 @@ class Audit:
 
 def audit(s: Signals) -> Audit:
     if s.key is None:
-        raise ValueError(f"{s.run.source}: found no gradient norm. Name it with --key; the keys are {listed(s.run)}.")
+        raise ValueError(
+            f"{s.run.source}: found no gradient norm. Name it with --key; the keys are {listed(s.run._columns)}."
+        )
     has_clipped = np.isin(s.rows, s.run._column(s.clipped_key).rows) if s.clipped_key else np.zeros(len(s.rows), bool)
     has_cap = has_clipped & ~np.isnan(s.cap)
     report = analyze_history(s.norm, spike_window=1)._asdict() | {"num_spikes": int(s.is_spike.sum())}

@@ -32,14 +32,14 @@ def _header(lines: list[str], delimiter: str) -> tuple[int, int]:
 
 
 def _rows(table: Table, reader: Any, header: list[str]) -> Iterator[tuple[Any, ...]]:
-    width = len(_trimmed(header))
+    width, line = len(_trimmed(header)), reader.line_num
     for row in reader:
         if not "".join(row).strip() or row == header:  # Appended runs repeat the header.
             continue
         if len(row) != width and (len(row) < width or "".join(row[width:]).strip()):
             raise ValueError(
-                f"{table.at(reader.line_num)}: {len(row)} cells under a header of {width}. "
-                "Is the row cut short, or does a number hold the separator?"
+                f"{table.at(reader.line_num)}: {len(row)} cells, but the header on line {line} has {width}. "
+                "Is the row cut short, does a number hold the separator, or is there a second header row?"
             )
         yield reader.line_num, *row[:width]
 

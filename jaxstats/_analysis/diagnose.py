@@ -70,9 +70,9 @@ def _non_finite(s: Signals) -> Findings:
             "scale_floor",
             "Stuck at the loss scale's floor",
             _span(s.steps[[stuck[0], stuck[-1] + 1]]),
-            f"{bad.sum()} steps had non-finite gradients, and the scale stayed at {cell(scale[stuck[-1]])}.",
-            "the scale is not the cause. Look for a NaN in the data or the forward pass with FlightRecorder "
-            "probes, or compute in bfloat16.",
+            f"From step {s.steps[bad][0]} on, {bad.sum()} steps had non-finite gradients. "
+            f"The scale stayed at {cell(scale[stuck[-1]])}.",
+            "look for a NaN in the data or the forward pass with FlightRecorder probes, or compute in bfloat16.",
         )
         return
     steps = s.steps[bad]
@@ -82,6 +82,13 @@ def _non_finite(s: Signals) -> Findings:
         evidence = f"The gradient norm or the loss was NaN or infinite on {len(steps)} step(s)."
         advice = "replay the first such batch; FlightRecorder probes name the layer where it starts."
         yield Finding("non_finite", "Non-finite steps", _span(steps), evidence, advice)
+
+
+def _stalled(s: Signals) -> Findings:
+    if len(steps := s.steps[s.own("guard/stalled") == 1]):
+        evidence = f"The guard skipped up to {np.nanmax(s.own('guard/consecutive_skips')):.0f} steps in a row."
+        advice = "stop on `stalled`, and go back to an earlier checkpoint with a lower learning rate."
+        yield Finding("stalled", "Training stalled", _span(steps), evidence, advice)
 
 
 def _never_scaled(s: Signals) -> Findings:
@@ -214,7 +221,7 @@ def _idle(s: Signals) -> Findings:
 
 
 def findings_of(s: Signals) -> list[Finding]:
-    rules = (_non_finite, _never_scaled, _always_clipped, _layers, _diverging, _bursts, _idle)
+    rules = (_stalled, _non_finite, _never_scaled, _always_clipped, _layers, _diverging, _bursts, _idle)
     with np.errstate(all="ignore"):
         return list(itertools.chain.from_iterable(rule(s) for rule in rules))
 

@@ -94,7 +94,15 @@ def read_json(source: str, file: TextIO) -> Table:
     except RecursionError:
         raise ValueError(f"{source}: {_TOO_DEEP}") from None
     except json.JSONDecodeError as error:
-        raise ValueError(f"{source}, line {error.lineno}: not JSON ({error.msg}). Is the file complete?") from None
-    if isinstance(document, dict):
+        raise ValueError(
+            f"{source}, line {error.lineno}: not JSON ({error.msg}). Is the file complete and unedited?"
+        ) from None
+    if isinstance(document, dict) and len(document) > 1 and all(isinstance(x, list) for x in document.values()):
+        if len({len(column) for column in document.values()}) > 1:
+            raise ValueError(
+                f"{source}: its lists differ in length, so they make no rows. Save one object for each step."
+            )
+        document = [dict(zip(document, row, strict=True)) for row in zip(*document.values(), strict=True)]
+    elif isinstance(document, dict):
         document = next((rows for key, rows in document.items() if key.lower() == "log_history"), [document])
     return add_rows(Table(source, "entry"), enumerate(document if isinstance(document, list) else [document], 1))

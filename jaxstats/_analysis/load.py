@@ -12,7 +12,7 @@ from jaxstats._analysis.keys import candidates
 from jaxstats._analysis.own_logs import read_run_directory
 from jaxstats._analysis.run import Column, Run
 from jaxstats._analysis.table import Table
-from jaxstats._host.store import MANIFEST
+from jaxstats._host.store import MANIFEST, segments
 from jaxstats.metrics._catalog import define
 
 MAX_BYTES = 2**30
@@ -74,4 +74,5 @@ def _as_run(table: Table) -> Run:
 def load(source: str | os.PathLike[str]) -> Run:
     """Reads a run directory, or another trainer's log: JSON, JSON Lines, CSV, TSV or TensorBoard events."""
     path = pathlib.Path(source)
+    path = path.parent if path.name == MANIFEST and segments(path.parent) else path
     return read_run_directory(path) if (path / MANIFEST).is_file() else _as_run(_read(path))

@@ -74,6 +74,8 @@ def read_run_directory(directory: pathlib.Path) -> Run:
     for number, path in reversed(segments(directory).items()):
         columns, ends[number] = _read_segment(path, notes), end
         manifest = read_manifest(directory)  # A live run may have added keys meanwhile.
+        if columns and (hidden := len(np.unique(columns[STEP].values[columns[STEP].values >= end]))):
+            notes.append(f"{path.name}: a later start at step {end} supersedes {hidden} of its steps.")
         for key in [key for key in columns if key != STEP and key not in manifest["axes"]]:
             steps, values = _by_step(columns, key, manifest["axes"], manifest["dtypes"].get(key, "float64"))
             del columns[key]

@@ -58,21 +58,17 @@ def _figures(s: Signals) -> Iterator[str]:
         yield _figure("Throughput", s.run, [(figures.throughput, 2.0)])
 
 
+def _folded(summary: str, content: str) -> str:
+    return f"<details><summary>{_text(summary)}</summary>{content}</details>"
+
+
 def _incidents(s: Signals) -> str:
-    recorded = {incident.step for incident in s.run.incidents}
-    others = sorted(
-        (step, name)
-        for name, steps in figures.bad_steps(s).items()
-        if name not in ("overflow", "spike")
-        for step in steps.tolist()
-        if step not in recorded
-    )
-    lines = [f"step {step}: {name}" for step, name in others[:_SHOWN]]
-    details = [
-        f"<details><summary>{_text(x.summary)}</summary>{''.join(html_table(*t) for t in x._tables())}</details>"
-        for x in s.run.incidents
-    ]
-    return "".join(details) + _items(lines + [f"and {len(others) - _SHOWN} more"] * (len(others) > _SHOWN))
+    parts = [_folded(x.summary, "".join(html_table(*table) for table in x._tables())) for x in s.run.incidents]
+    for name, steps in figures.bad_steps(s).items():
+        if name not in ("overflow", "spike"):
+            shown = ", ".join(f"step {step}" for step in steps[:_SHOWN]) + ", ..." * (len(steps) > _SHOWN)
+            parts.append(_folded(f"{name}: {len(steps)} in all, first on step {steps[0]}", f"<p>{shown}</p>"))
+    return "".join(parts)
 
 
 def _section(label: str, s: Signals) -> Iterator[str]:
@@ -87,11 +83,10 @@ def _section(label: str, s: Signals) -> Iterator[str]:
     yield "<h2>Figures</h2>" + "".join(_figures(s))
     yield "<h2>Summary</h2>"
     if checked:
-        keys = [f"The {role.replace('_', ' ')} is {key}." for role, key in checked.keys().items() if key]
-        yield _items([" ".join(keys), *checked.notes()]) + html_table(*checked.report_table())
+        yield _items(checked.preamble()) + html_table(*checked.report_table())
     else:
         yield "<p>The log has no gradient norm under a usual name; --key names one.</p>"
-    yield f"<details><summary>All logged values</summary>{html_table(*s.run._summary())}</details>"
+    yield _folded("All logged values", html_table(*s.run._summary()))
 
 
 def page(run: Run, signals: dict[str, Signals]) -> str:

@@ -130,9 +130,14 @@ class Run(Mapping[str, np.ndarray]):
         return html_table(*self._summary(), self._title())
 
 
+def checked(run: Any) -> Run:
+    require(isinstance(run, Run), "run", type(run), "a Run", "Open the log with jaxstats.load(path).")
+    return run
+
+
 def members(run: Run) -> dict[str, Run]:
     """Each of the vmapped runs under a label like "seed=0"; a single run has the label ""."""
-    names = list(run.axes)
+    names = list(checked(run).axes)
     return {
         member_label(names, index): run.select(**dict(zip(names, index, strict=True)))
         for index in np.ndindex(*run.axes.values())

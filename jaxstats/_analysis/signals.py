@@ -3,7 +3,7 @@
 import numpy as np
 
 from jaxstats._analysis.keys import candidates
-from jaxstats._analysis.run import Run, listed
+from jaxstats._analysis.run import Run, checked, listed
 from jaxstats._core.history import NormHistory
 from jaxstats._optim.state import Outcome
 from jaxstats.metrics._catalog import split_layer_key
@@ -16,7 +16,7 @@ def _choose(run: Run, role: str, given: str | None, flag: str, keys: list[str]) 
     if given is not None:
         found = [given] if given in run._columns else [key for key in run._columns if key.lower() == given.lower()]
         if len(found) != 1:
-            raise ValueError(f"{run.source}: has no key {given!r}. For {flag}, choose from {listed(run)}.")
+            raise ValueError(f"{run.source}: has no key {given!r}. For {flag}, choose from {listed(run._columns)}.")
     else:
         found = candidates(keys, role)
     columns = [run._column(key) for key in found]
@@ -43,7 +43,7 @@ class Signals:
         max_grad_norm: float | None = None,
         history: NormHistory | None = None,
     ) -> None:
-        if run.axes:
+        if checked(run).axes:
             raise ValueError(f"This log holds several runs, along {run.axes}. Pick one with run.select(...).")
         self.run, keys = run, list(run._columns)
         if key is None and {name.lower() for name in keys} == _TENSORBOARD_CSV:

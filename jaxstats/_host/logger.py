@@ -80,9 +80,11 @@ class RunLogger:
         layer_names: Sequence[str] | None = None,
         definitions: Iterable[Any] = (),
     ) -> None:
+        require(isinstance(writers, Iterable), "writers", writers, "a list of writers")
         self._writers, self._clock = list(writers), clock
         for writer in self._writers:
-            require(hasattr(writer, "write_scalars"), "A writer", writer, "an object with write_scalars(step, scalars)")
+            ok = hasattr(writer, "write_scalars") and not isinstance(writer, type)
+            require(ok, "A writer", writer, "an instance with write_scalars(step, scalars)")
         self._layer_names = None if layer_names is None else tuple(layer_names)
         own, self._store = by_id(definitions), None
         if jax.process_index() == 0:
@@ -120,8 +122,11 @@ class RunLogger:
 
     def log_incidents(self, incidents: Iterable[Incident]) -> None:
         """Stores what `FlightRecorder.incidents` gives, for the report."""
+        incidents = list(incidents)
+        for incident in incidents:
+            require(isinstance(incident, Incident), "An incident", type(incident), "from recorder.incidents(state)")
         if self._store:
-            self._submit(self._store.write_incidents, list(incidents))
+            self._submit(self._store.write_incidents, incidents)
 
     def flush(self) -> None:
         """Waits until everything logged so far is written."""

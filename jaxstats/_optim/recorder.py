@@ -102,6 +102,7 @@ class FlightRecorder:
           probes: `gradient_stats` of activations: a dict by `probe_names`, a list in their
             order, or one record with a row for each.
         """
+        require(isinstance(record, Telemetry), "record", type(record), "jaxstats.telemetry(opt_state)")
         loss, old = as_scalar("loss", loss), state.current
         norms = self._norms(record, probes)
         if old.norms.shape != norms.shape or state.kept.trail_steps.shape != (1 + self.latest, 1 + self.context):
@@ -146,9 +147,10 @@ class FlightRecorder:
         for probe in probes:
             require(isinstance(probe, GradientStats), "A probe", type(probe), "gradient_stats(activation)")
         layers = [] if record.layers is None else [record.layers]
-        for field, stats in (("layer_names", layers), ("probe_names", probes)):
+        for field, stats, source in (("layer_names", layers, "guard(layers=...)"), ("probe_names", probes, "probes=")):
             rows, names = sum(x.global_norm.size for x in stats), getattr(self, field)
-            require(rows == len(names), field, names, f"one name for each of the {rows} rows given")
+            if rows != len(names):
+                raise ValueError(f"{field} has {len(names)} names, but {source} gave {rows} rows. Make them agree.")
         columns = [narrow(x.global_norm, jnp.float32).ravel() for x in (record.gradients, *layers, *probes)]
         return jax.lax.stop_gradient(jnp.concatenate(columns))
 

@@ -16,7 +16,10 @@ from jaxstats.metrics._values import Mean, SumState
 
 def _checked(logits: Any, labels: Any, classes: int | None = None) -> tuple[jax.Array, jax.Array]:
     """Logits with a last axis of classes; one logit per label counts as two classes."""
-    logits, labels = jax.lax.stop_gradient(widen(jnp.asarray(logits) * 1.0)), jnp.asarray(labels)
+    logits, labels = jnp.asarray(logits), jnp.asarray(labels)
+    if logits.shape == labels.shape and logits.dtype.kind in "biu":
+        raise TypeError("Got whole numbers of the labels' shape as logits. Pass the logits, not predicted classes.")
+    logits = jax.lax.stop_gradient(widen(logits * 1.0))
     given = logits.shape
     # With a trailing axis, labels of the logits' shape could as well be one-hot.
     if logits.shape == labels.shape and (classes == 2 or logits.ndim <= 1):
@@ -45,7 +48,10 @@ def _predicted(logits: jax.Array) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class Accuracy(Mean):
-    """How often the label is among the `top_k` logits. Ties go to the lower class; a NaN is wrong."""
+    """How often the label is among the `top_k` logits. Ties go to the lower class; a NaN is wrong.
+
+    With one axis of labels, one logit for each also works: a positive one predicts class 1.
+    """
 
     name: str = "accuracy"
     top_k: int = 1

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from jaxstats._core.checks import require
 from jaxstats.metrics._base import Metric, merge_across
 from jaxstats.metrics._definition import as_definition
 
@@ -27,6 +28,7 @@ class Collection:
     metrics: Sequence[Metric]
 
     def __post_init__(self) -> None:
+        require(not isinstance(self.metrics, (dict, Metric)), "metrics", self.metrics, "a list; each has its own name")
         object.__setattr__(self, "metrics", tuple(self.metrics))
         found: dict[str, Metric] = {}
         for name, metric in self._named():

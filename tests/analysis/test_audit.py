@@ -48,6 +48,7 @@ FORMS = {
     "tensorboard csv": table("Wall time,Step,Value", "1.7e9,{0},{2}"),
     "json lines": LINES,
     "json lines, untidy": "\ufeff\n" + LINES.upper().replace("\n", "\r\n\r\n") + '{"step": 190, "gra',
+    "json columns": json.dumps({key: [row[key] for row in ROWS] for key in ROWS[0]}),
     "json array": json.dumps(ROWS, indent=1),
     "trainer state": json.dumps({"global_step": 180, "log_history": [*ROWS, {"step": 180, "train_loss": 1}]}),
     "nested": "".join(json.dumps({"step": r["step"], "train": {"gradNorm": r["grad_norm"]}}) + "\n" for r in ROWS),

@@ -63,6 +63,7 @@ def spoil(steps, factor):
 
 FAULTS = {
     "scale_floor": ({"scaler": js.GradScaler(), "batches": spoil(range(101, 201), np.nan)}, "stayed at 1"),
+    "stalled": ({"inner": optax.sgd(30.0), "act": lambda x: x}, "in a row"),
     "non_finite": ({"batches": spoil([77], np.nan)}, "step 77"),
     "never_scaled": ({"scaler": js.GradScaler(), "scaled": False}, "65536"),
     "always_clipped": ({"max_grad_norm": 0.001}, "100%"),

@@ -114,3 +114,9 @@ def test_vmapped_runs_are_audited_and_reported_apart(tmp_path, capsys):
 def test_the_report_never_overwrites_its_log(tmp_path):
     (log := tmp_path / "log.csv").write_text("grad_norm\n1\n")
     assert main(["report", str(log), "-o", str(log)]) == 2 and log.read_text() == "grad_norm\n1\n"
+
+
+@pytest.mark.parametrize("use", [js.diagnose, js.plot.overview, js.plot.throughput, js.plot.layer_heatmap])
+def test_a_path_in_place_of_a_run_says_to_load_it(use):
+    with pytest.raises(ValueError, match=r"jaxstats\.load"):
+        use("runs/first")

@@ -159,6 +159,8 @@ def test_a_resumed_run_supersedes_from_its_first_step(tmp_path):
             js.RunLogger(tmp_path)
     run = logged(tmp_path, {"a": np.ones(2)}, step=[3, 4])
     assert run["a"].tolist() == [0, 0, 0, 1, 1] and len(run["old"]) == 3
+    assert run.notes == ("records-0001.jsonl: a later start at step 3 supersedes 3 of its steps.",)
+    assert js.load(tmp_path / "run.json").notes == run.notes
     assert len((tmp_path / "records-0001.jsonl").read_text().splitlines()) == 6
     assert logged(tmp_path, {"a": 2.0}, step=1)["a"].tolist() == [0, 2]
 

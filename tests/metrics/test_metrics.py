@@ -106,6 +106,16 @@ def test_wrong_shapes_raise_with_both(metric, logits, labels):
     assert str(logits) in str(error.value) and str(labels) in str(error.value)
 
 
+def test_predicted_classes_are_not_taken_for_logits():
+    with pytest.raises(TypeError, match="not predicted classes"):
+        m.Accuracy().update(m.Accuracy().init(), jnp.arange(10), jnp.arange(10))
+
+
+def test_a_large_mask_is_counted_exactly():
+    state = m.Sum("x").update(m.Sum("x").init(), jnp.ones(2**24 + 1, bool))
+    assert np.asarray(state.weight_sum, float).sum() == 2**24 + 1
+
+
 class AbsoluteError(m.Mean):
     def update(self, state, predictions, targets, weights=None):
         return super().update(state, jnp.abs(predictions - targets), weights)
