@@ -7,7 +7,7 @@ demo: $(VENV)/.all
 	$(VENV)/bin/python examples/train_char_lm.py $(ARGS)
 
 test: $(VENV)/.test
-	$(VENV)/bin/python -m pytest -n 2 $(ARGS)
+	$(VENV)/bin/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.lint $(VENV)/.all
 	$(VENV)/bin/ruff check

@@ -87,7 +87,7 @@ def _non_finite(s: Signals) -> Findings:
 def _stalled(s: Signals) -> Findings:
     if len(steps := s.steps[s.own("guard/stalled") == 1]):
         evidence = f"The guard skipped up to {np.nanmax(s.own('guard/consecutive_skips')):.0f} steps in a row."
-        advice = "stop on `stalled`, and go back to an earlier checkpoint with a lower learning rate."
+        advice = "stop when the guard reports a stall, and go back to an earlier checkpoint with a lower learning rate."
         yield Finding("stalled", "Training stalled", _span(steps), evidence, advice)
 
 

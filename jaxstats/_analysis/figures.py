@@ -40,7 +40,9 @@ def line(ax: Any, steps: np.ndarray, values: np.ndarray, **style: Any) -> Any:
     restarts = np.flatnonzero(np.diff(steps) < 0) + 1
     steps, values = np.insert(steps, restarts, steps[restarts]), np.insert(values, restarts, np.nan)
     ax.grid(alpha=0.25)
-    return ax.plot(steps, values, **{"linewidth": 1, "marker": "." if len(steps) < 30 else ""} | style)[0]
+    gap = np.pad(np.isnan(values), 1, constant_values=True)
+    alone = gap[:-2] & gap[2:]  # A point between two gaps has no line to show it.
+    return ax.plot(steps, values, **{"linewidth": 1, "marker": ".", "markersize": 3, "markevery": alone} | style)[0]
 
 
 def _log_scale(ax: Any, values: np.ndarray, **options: Any) -> None:
