@@ -8,7 +8,7 @@ from typing import Any, TextIO
 
 import numpy as np
 
-from jaxstats._analysis.table import BLOCK, Table, to_number
+from jaxstats._analysis.table import BLOCK_CELLS, BLOCK_ROWS, Table, to_number
 
 _HEAD = 100  # The header must be among this many lines.
 
@@ -63,10 +63,11 @@ def read_csv(source: str, file: TextIO) -> Table:
             if count > 1:
                 table.refuse(name, line, f"names {count} columns. Rename all but one.")
         rows = _rows(table, reader, header)
-        while block := list(itertools.islice(rows, max(1, BLOCK // width))):
-            places, *columns = zip(*block, strict=True)
+        while block := list(itertools.islice(rows, min(BLOCK_ROWS, BLOCK_CELLS // width + 1))):
+            numbers, *columns = zip(*block, strict=True)
+            places = np.array(numbers)
             for name, column in zip(names, columns, strict=True):
-                table.add(name, np.array(places), list(map(str.strip, column)))
+                table.add(name, places, list(map(str.strip, column)))
     except csv.Error as error:
         raise ValueError(f"{table.at(max(reader.line_num, 1))}: not CSV ({error}). Is a quote left open?") from None
     return table

@@ -7,7 +7,7 @@ from typing import Any, TextIO
 
 import numpy as np
 
-from jaxstats._analysis.table import BLOCK, Table
+from jaxstats._analysis.table import BLOCK_CELLS, BLOCK_ROWS, Table
 
 MAX_DEPTH = 32
 _TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep. A log is rows of named numbers."
@@ -46,12 +46,12 @@ def _add_block(table: Table, groups: dict[tuple[str, ...], list[Any]]) -> None:
 def add_rows(table: Table, rows: Iterable[tuple[int, Any]]) -> Table:
     groups: dict[tuple[str, ...], list[Any]] = defaultdict(list)
     cells = 0
-    for place, row in rows:
+    for count, (place, row) in enumerate(rows, 1):
         if type(row) is not dict:
             raise ValueError(f'{table.at(place)}: expected an object like {{"grad_norm": 1.5}}, got {str(row)[:40]}.')
         groups[tuple(row)].append((place, *row.values()))
         cells += len(row) + 1
-        if cells > BLOCK:
+        if cells > BLOCK_CELLS or count % BLOCK_ROWS == 0:
             _add_block(table, groups)
             cells = 0
     _add_block(table, groups)

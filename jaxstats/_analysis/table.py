@@ -10,7 +10,8 @@ import numpy as np
 from jaxstats._analysis.run import Column
 
 MAX_COLUMNS = 100_000
-BLOCK = 2**18  # Cells.
+# A block ends at either size. Short ones stay in the cache and spare the garbage collector.
+BLOCK_ROWS, BLOCK_CELLS = 512, 2**18
 _WORDS = {"true": "1", "false": "0"}
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 
@@ -49,13 +50,14 @@ class Table:
             return
         kinds = set(map(type, cells))
         if not (kinds <= {int, float} or kinds == {bool}) or (values := np.array(cells)).dtype.kind not in "bif":
-            present = [i for i, x in enumerate(cells) if x is not None and x != ""]
-            places, texts = places[present], [str(cells[i]) for i in present]
-            values = self._parse(key, places, texts)
+            if kinds != {str} or "" in cells:
+                present = [i for i, x in enumerate(cells) if x is not None and x != ""]
+                places, cells = places[present], [str(cells[i]) for i in present]
+            values = self._parse(key, places, cells)
         if len(values):
             blocks.append((places, values))
 
-    def _parse(self, key: str, places: np.ndarray, texts: list[str]) -> np.ndarray:
+    def _parse(self, key: str, places: np.ndarray, texts: Sequence[str]) -> np.ndarray:
         joined = "\n".join(texts)
         for mark, first in self._marks.items():
             if mark in joined and key not in first:
