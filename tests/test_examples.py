@@ -46,6 +46,8 @@ def test_the_demo_learns_skips_and_resumes_bit_for_bit(tmp_path):
     ],
 )
 def test_frameworks(example, names):
+    if example == "flax_nnx":  # NNX imports private names of jax, so a new jax can break it until flax follows.
+        pytest.importorskip("flax.nnx", exc_type=ImportError)
     found = runpy.run_path(str(ROOT / f"examples/{example}.py"))
     assert found["names"] == tuple(names.split()) and found["losses"][-1] < found["losses"][0] / 4
     assert [int(record.step_count) for record in found["records"]] == list(range(1, 61))
