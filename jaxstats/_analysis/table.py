@@ -49,11 +49,13 @@ class Table:
         if key in self._faults:
             return
         kinds = set(map(type, cells))
-        if not (kinds <= {int, float} or kinds == {bool}) or (values := np.array(cells)).dtype.kind not in "bif":
-            if kinds != {str} or "" in cells:
-                present = [i for i, x in enumerate(cells) if x is not None and x != ""]
-                places, cells = places[present], [str(cells[i]) for i in present]
+        numeric = kinds <= {int, float} or kinds == {bool}
+        if kinds == {str} and "" not in cells:  # Spares a full CSV column the search for gaps.
             values = self._parse(key, places, cells)
+        elif not numeric or (values := np.array(cells)).dtype.kind not in "bif":
+            present = [i for i, x in enumerate(cells) if x is not None and x != ""]
+            places = places[present]
+            values = self._parse(key, places, [str(cells[i]) for i in present])
         if len(values):
             blocks.append((places, values))
 

@@ -8,6 +8,7 @@ from tensorboard.summary import Writer
 
 import jaxstats as js
 from jaxstats._analysis.keys import candidates
+from jaxstats._analysis.table import BLOCK_ROWS
 from jaxstats.cli import main
 from tests.helpers import INF, NAN, run_python, run_steps, shared
 
@@ -61,6 +62,19 @@ def test_every_form_gives_the_clean_result(audit, text):
     assert code == 0, out
     assert (out["num_steps"], out["min"], out["max"], out["spike_steps"]) == (18, 0.25, 12.5, [170])
     assert out["mean"] == pytest.approx(np.mean(NORMS)) and out["max_exceeds_cap"] is None
+
+
+@pytest.mark.parametrize("form", ["csv", "json lines"])
+def test_a_column_may_change_its_kind_between_blocks(tmp_path, form):
+    norms = [2] * BLOCK_ROWS + [0.5] * BLOCK_ROWS + [None] * BLOCK_ROWS + [None, 1.5]
+    if form == "csv":
+        lines = ["step,grad_norm", *(f"{step},{norm or ''}" for step, norm in enumerate(norms))]
+    else:
+        lines = [json.dumps({"step": step, "grad_norm": norm}) for step, norm in enumerate(norms)]
+    (path := tmp_path / "log.txt").write_text("\n".join(lines) + "\n")
+    run = js.load(path)
+    np.testing.assert_array_equal(run["step"], np.arange(len(norms)))
+    np.testing.assert_array_equal(run.to_pandas()["grad_norm"], np.array(norms, float))
 
 
 def test_event_files_from_tensorboards_own_writer(audit, tmp_path):
