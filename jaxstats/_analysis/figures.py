@@ -8,7 +8,7 @@ import numpy as np
 from jaxstats._analysis.run import Run
 from jaxstats._analysis.signals import Signals
 from jaxstats._core.display import printable
-from jaxstats._optim.state import Outcome, outcome_name
+from jaxstats._optim.state import Outcome, is_skipped, outcome_name
 from jaxstats.metrics._definition import label
 
 _BUCKETS = 1500
@@ -88,9 +88,9 @@ def bad_steps(s: Signals) -> dict[str, np.ndarray]:
     found = {}
     if key := s.own_key("guard/outcome"):
         found = {
-            outcome_name(code): s.run.steps(key)[s.run[key] == code] for code in Outcome if code >= Outcome.OVERFLOW
+            outcome_name(code): s.run.steps(key)[s.run[key] == code] for code in Outcome if is_skipped(code)
         }
-    found["non-finite norm"] = s.steps[~np.isfinite(s.norm) & ~(s.own("guard/outcome") >= Outcome.OVERFLOW)]
+    found["non-finite norm"] = s.steps[~np.isfinite(s.norm) & ~is_skipped(s.own("guard/outcome"))]
     return {name: steps for name, steps in found.items() if len(steps)}
 
 

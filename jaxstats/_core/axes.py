@@ -1,8 +1,8 @@
 """Which named axes each leaf is split on, inside `shard_map`, `pmap` or `vmap`."""
 
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Hashable, Sequence
 
+import chex
 import jax
 from jax import lax
 from jax.sharding import PartitionSpec
@@ -11,30 +11,32 @@ from jaxstats._core.checks import is_traced
 from jaxstats._core.leaves import is_measured, unbox
 
 Axes = tuple[Hashable, ...]
+# None, the name of an axis, several of them, or a tree of PartitionSpecs.
+AxisName = Hashable | Sequence[Hashable] | chex.ArrayTree
 
 
-def _is_spec(node: Any) -> bool:
+def _is_spec(node: object) -> bool:
     return isinstance(node, PartitionSpec)
 
 
-def _names(entries: Any) -> Axes:
+def _names(entries: Sequence[AxisName]) -> Axes:
     return tuple(dict.fromkeys(jax.tree.leaves([tuple(x) if _is_spec(x) else x for x in entries])))
 
 
-def all_axes(axis_name: Any) -> Axes:
+def all_axes(axis_name: AxisName) -> Axes:
     """Every axis that `axis_name` mentions: it is a name, several, or a tree of PartitionSpecs."""
     return _names(jax.tree.leaves(axis_name, is_leaf=_is_spec))
 
 
-def _varying(value: Any) -> frozenset[Hashable]:
+def _varying(value: chex.Numeric) -> frozenset[Hashable]:
     return jax.typeof(value).manual_axis_type.varying
 
 
-def split_axes(tree: Any, axis_name: Any) -> tuple[Axes, ...]:
+def split_axes(tree: chex.ArrayTree, axis_name: AxisName) -> tuple[Axes, ...]:
     """For each measured leaf, the axes along which devices hold different parts of it."""
     if any(map(_is_spec, jax.tree.leaves(axis_name, is_leaf=_is_spec))):
 
-        def spread(spec: Any, subtree: Any) -> list[PartitionSpec]:
+        def spread(spec: PartitionSpec | None, subtree: chex.ArrayTree) -> list[PartitionSpec]:
             return [PartitionSpec() if spec is None else spec for x in jax.tree.leaves(subtree) if is_measured(x)]
 
         spread_specs = jax.tree.map(spread, unbox(axis_name), unbox(tree), is_leaf=lambda x: x is None or _is_spec(x))
@@ -46,7 +48,7 @@ def split_axes(tree: Any, axis_name: Any) -> tuple[Axes, ...]:
     return tuple(tuple(axis for axis in axes if axis in untracked or axis in _varying(x)) for x in leaves)
 
 
-def may_be_partitioned(arrays: list[Any]) -> bool:
+def may_be_partitioned(arrays: Sequence[chex.Numeric]) -> bool:
     """Whether the compiler may split one of `arrays` over several devices. A tracer does not tell."""
     if not is_traced(arrays):
         return any(isinstance(x, jax.Array) and len(x.sharding.device_set) > 1 for x in arrays)
@@ -58,3 +60,23 @@ def replicated(value: jax.Array) -> jax.Array:
     """Gathers a small array on an Explicit mesh, where it could not be joined to others."""
     sharding = jax.typeof(value).sharding
     return jax.sharding.reshard(value, sharding.update(spec=PartitionSpec())) if any(sharding.spec) else value
+
+
+def check_reduced(leaf: chex.Numeric) -> None:
+    """Refuses a leaf of which each device holds only a term of the sum."""
+    leaf_type = jax.typeof(leaf)
+    if axes := leaf_type.sharding.spec.unreduced | leaf_type.manual_axis_type.unreduced:
+        raise ValueError(
+            f"A leaf of type {leaf_type} is unreduced over {sorted(axes)}, and the norm of "
+            "a sum cannot be had from its terms. Reduce the gradients first, with "
+            "jax.sharding.reshard to the parameters' sharding, or with psum in shard_map."
+        )
+
+
+@jax.custom_batching.custom_vmap
+def in_any_run(flag: jax.Array) -> jax.Array:
+    """`flag.any()`, over vmapped axes too: on a batched flag, `cond` runs both branches."""
+    return flag.any()
+
+
+in_any_run.def_vmap(lambda _, __, flag: (in_any_run(flag), False))

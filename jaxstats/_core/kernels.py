@@ -1,124 +1,79 @@
-"""The passes over one array: the only code whose cost grows with the model.
+"""What a pass over arrays gives, and what the passes of all platforms share.
 
-Each pass reduces an array to `rows` rows, one for each slice of its leading axis. A *quick*
-pass is right only for finite values of moderate size; a *careful* one is always right.
-Each comes *fused*, shaped for XLA's CPU backend, and *plain*, for accelerators (which fuse
-sibling reductions themselves) and for arrays that the compiler may partition.
+A pass reduces each array to some rows: one, or one for each slice of its leading axis.
 """
 
-import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
-# The columns of `Pass.sums`. Squares span twice the exponents of their type, so they are
-# also summed shrunk and magnified, as in Blue's algorithm. A quick pass has the first two.
+from jaxstats._core.axes import replicated
+
+# The columns of `Pass.sums`. Squares span twice the exponents of their type, so they
+# are also summed shrunk and magnified, as in Blue's algorithm.
 SQUARES, TOTAL, SHRUNK_SQUARES, SHRUNK_TOTAL, MAGNIFIED_SQUARES = range(5)
 
-_BLOCK = 4096  # One accumulator adds at most this many values, which bounds its rounding error.
+Reduction = Callable[[jax.Array, tuple[int, ...]], jax.Array]
 
 
 class Pass(NamedTuple):
-    sums: Any  # Over the finite elements.
-    peaks: Any  # The maximum and minus the minimum of the finite elements; -inf without any.
-    flaws: Any = None  # How many elements are infinite, and how many NaN.
+    """Arrays of shape (rows, columns). The CPU's quick pass has fewer sums, and no flaws."""
+
+    sums: jax.Array  # Over the finite elements.
+    peaks: jax.Array  # Their maximum and minus their minimum; -inf without any.
+    flaws: jax.Array | None = None  # How many elements are infinite, and how many NaN.
 
 
-def shrink_and_magnify(dtype: Any) -> tuple[float, float]:
+def shrink_and_magnify(dtype: DTypeLike) -> tuple[float, float]:
     half = jnp.finfo(dtype).maxexp // 2
     return 2.0 ** -(half + 16), 2.0 ** (half - 1)
 
 
-def _multipliers(dtype: Any) -> np.ndarray:
+def multipliers(dtype: DTypeLike) -> np.ndarray:
+    """What each column of `Pass.sums` multiplies the elements by."""
     shrink, magnify = shrink_and_magnify(dtype)
     return np.array([1, 1, shrink, shrink, magnify], dtype)
 
 
-def _real(x: jax.Array, dtype: Any) -> jax.Array:
+def as_real(x: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """Casts to `dtype`. Complex elements count by magnitude, which saturates."""
     if not jnp.iscomplexobj(x):
         return x.astype(dtype)
     size = jnp.minimum(jnp.abs(x).astype(dtype), jnp.finfo(dtype).max)
-    return jnp.where(jnp.isfinite(x), size, jnp.where(jnp.isnan(x), jnp.nan, jnp.inf).astype(dtype))
+    flaw = jnp.where(jnp.isnan(x), jnp.nan, jnp.inf).astype(dtype)
+    return jnp.where(jnp.isfinite(x), size, flaw)
 
 
-def _over_rows(x: jax.Array, rows: int, *reductions: Callable[..., jax.Array]) -> jax.Array:
-    axes = tuple(range(rows > 1, x.ndim))
-    return jnp.stack([reduce(axes) for reduce in reductions], -1).reshape(rows, -1)
+def summands(x: jax.Array, counted: jax.Array) -> list[jax.Array]:
+    """What the `counted` elements add to each column of `Pass.sums`."""
+    # The mask comes after the factor, or XLA would merge the two factors of a square
+    # into 0 or inf.
+    scaled = [jnp.where(counted, x * factor, 0) for factor in multipliers(x.dtype)]
+    return [y if i in (TOTAL, SHRUNK_TOTAL) else y * y for i, y in enumerate(scaled)]
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def plain_quick(x: jax.Array, rows: int, dtype: Any) -> Pass:
-    x = _real(x, dtype)
-    # -max(-x) shares its all-reduce with max(x); a minimum would need one of its own.
-    return Pass(_over_rows(x, rows, jnp.square(x).sum, x.sum), _over_rows(x, rows, x.max, (-x).max))
+def group(indices: Iterable[int], key: Callable[[int], object]) -> list[list[int]]:
+    groups = defaultdict(list)
+    for i in indices:
+        groups[key(i)].append(i)
+    return list(groups.values())
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def plain_careful(x: jax.Array, rows: int, dtype: Any) -> Pass:
-    x = _real(x, dtype)
-    finite = jnp.isfinite(x)
-    # Masking comes after scaling, or XLA would merge the two constants of a square into 0 or inf.
-    scaled = [jnp.where(finite, x * factor, 0) for factor in _multipliers(dtype)]
-    return Pass(
-        _over_rows(x, rows, *((y if i % 2 else y * y).sum for i, y in enumerate(scaled))),
-        _over_rows(x, rows, *(jnp.where(finite, y, -jnp.inf).max for y in (x, -x))),
-        _over_rows(x, rows, *(functools.partial(y.sum, dtype=jnp.uint32) for y in (jnp.isinf(x), jnp.isnan(x)))),
-    )
+def join(passes: Sequence[Pass]) -> Pass:
+    def concatenate(*columns: jax.Array) -> jax.Array:
+        return lax.concatenate([replicated(x) for x in columns], 0)
+
+    return jax.tree.map(concatenate, *passes)
 
 
-def _flip_negatives(bits: Any) -> Any:
-    """Turns the bits of floats into integers of the same order, and back."""
-    return bits ^ ((bits >> (8 * bits.dtype.itemsize - 1)) & np.iinfo(bits.dtype).max)
-
-
-def _blocks(x: jax.Array) -> list[jax.Array]:
-    """Cuts each row into blocks, as one or two arrays of shape (rows, blocks, 1, width)."""
-    rows, size = x.shape
-    width = next(w for w in range(min(size, _BLOCK), 0, -1) if size % w == 0)
-    if width >= min(size, _BLOCK // 8):
-        return [x.reshape(rows, -1, 1, width)]
-    whole = size - size % _BLOCK
-    return [x[:, :whole].reshape(rows, -1, 1, _BLOCK), x[:, whole:].reshape(rows, 1, 1, -1)]
-
-
-def _reduce_blocks(x: jax.Array, careful: bool) -> tuple[jax.Array, ...]:
-    """One variadic reduce, which reads memory once and writes out no intermediate.
-
-    XLA's CPU backend vectorises such a reduce only if it has a single float addition and no
-    float maximum. So the sums take turns along a broadcast *channel* axis, each reading
-    the block from the cache, and the extremes are compared as integers.
-    """
-    integer = np.dtype(f"int{8 * x.dtype.itemsize}")
-    lowest = integer.type(np.iinfo(integer).min)
-    channel = lax.broadcasted_iota(integer, (1, 1, 5 if careful else 2, 1), 2)
-    odd = channel & 1
-    order = _flip_negatives(lax.bitcast_convert_type(x, integer)) ^ -odd
-    flaws = []
-    if careful:
-        finite = jnp.isfinite(x)
-        flaws = [jnp.where(odd == 0, jnp.isinf(x), jnp.isnan(x)).astype(jnp.uint32)]
-        order = jnp.where(finite, order, _flip_negatives(np.array(-np.inf, x.dtype).view(integer)))
-        x = jnp.where(finite, x, 0) * _multipliers(x.dtype).reshape(channel.shape)
-    operands = (x * jnp.where(odd == 0, x, 1), order, *flaws)
-    starts = (x.dtype.type(0), lowest, np.uint32(0))[: len(operands)]
-    merges = (lax.add, lax.max, lax.add)
-    return lax.reduce(
-        operands, starts, lambda a, b: tuple(f(p, q) for f, p, q in zip(merges, a, b, strict=False)), (3,)
-    )
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def block_partials(x: jax.Array, rows: int, dtype: Any, careful: bool) -> list[jax.Array]:
-    """The fused pass, as arrays of shape (rows, blocks, channels) for `finish_partials`."""
-    parts = [_reduce_blocks(_real(block, dtype), careful) for block in _blocks(x.reshape(rows, -1))]
-    return [lax.concatenate(columns, 1) for columns in zip(*parts, strict=True)]
-
-
-@jax.jit
-def finish_partials(sums: jax.Array, order: jax.Array, flaws: jax.Array | None = None) -> Pass:
-    peaks = lax.bitcast_convert_type(_flip_negatives(order.max(1)[:, :2]), sums.dtype)
-    return Pass(sums.sum(1), peaks, None if flaws is None else flaws.sum(1, dtype=jnp.uint32)[:, :2])
+def in_order(found: Pass, order: Sequence[int], rows: Sequence[int]) -> Pass:
+    """Sorts the rows of a pass that took the arrays in `order`."""
+    starts = np.cumsum([0, *rows])
+    places = np.concatenate([np.arange(starts[i], starts[i + 1]) for i in order])
+    return jax.tree.map(lambda x: x[np.argsort(places)], found)

@@ -5,19 +5,22 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 from jaxstats._core import kernels
-from jaxstats._core.axes import Axes, all_axes, may_be_partitioned, split_axes
+from jaxstats._core.accelerator import on_accelerator
+from jaxstats._core.axes import Axes, AxisName, all_axes, check_reduced, may_be_partitioned, split_axes
 from jaxstats._core.count import sum_words, to_words
+from jaxstats._core.cpu import on_cpu
 from jaxstats._core.layers import Rows
 from jaxstats._core.leaves import is_measured, real_dtype
-from jaxstats._core.passes import run_passes
 
 _MAX_PIECE = 2**32 - 1  # A kernel counts in uint32.
 
@@ -37,7 +40,7 @@ class Tally(NamedTuple):
         unit = jnp.where(cases[0], 1 / shrink, jnp.where(cases[1], 1 / magnify, jnp.ones_like(squares)))
         return jnp.sqrt(jnp.where(cases[0], rescaled[0], jnp.where(cases[1], rescaled[1], squares))), unit
 
-    def norm(self, factor: Any = 1.0) -> jax.Array:
+    def norm(self, factor: chex.Numeric = 1.0) -> jax.Array:
         """The norm of the tree times `factor`, which is applied before anything can saturate."""
         root, unit = self._root_and_unit()
         norm = jnp.minimum(root * (unit * factor), jnp.finfo(root.dtype).max)
@@ -77,9 +80,19 @@ def _across_devices(tally: Tally, splits: Sequence[Axes], axes: Axes) -> Tally:
     )
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
+def run_passes(
+    arrays: Sequence[jax.Array], rows: Sequence[int], dtype: DTypeLike, partitioned: bool, norm_only: bool
+) -> kernels.Pass:
+    """Measures `rows[i]` slices of each `arrays[i]`, none of them empty."""
+    return lax.platform_dependent(
+        cpu=lambda: on_cpu(arrays, rows, dtype, partitioned),
+        default=lambda: on_accelerator(arrays, rows, dtype, norm_only),
+    )
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4, 5))
 def _measure(
-    leaves: list[jax.Array], rows: Rows | None, splits: tuple[Axes, ...], axes: Axes, partitioned: bool
+    leaves: list[jax.Array], rows: Rows | None, splits: tuple[Axes, ...], axes: Axes, partitioned: bool, norm_only: bool
 ) -> tuple[Tally, Tally | None]:
     dtype = real_dtype(leaves)
     slices = rows.slices if rows else [1] * len(leaves)
@@ -98,7 +111,7 @@ def _measure(
         rows_of_slice += own
 
     if arrays:
-        sums, peaks, flaws = run_passes(arrays, array_rows, dtype, partitioned)
+        sums, peaks, flaws = run_passes(arrays, array_rows, dtype, partitioned, norm_only)
         tally = Tally(sums, peaks, jnp.concatenate([to_words(sizes)[:, None], to_words(flaws)], 1))
         tally = _across_devices(tally, row_splits, axes) if axes else tally
     else:
@@ -112,7 +125,19 @@ def _measure(
     return total, tally if groups == [[i] for i in range(len(sizes))] else _merge(tally, groups)
 
 
-def measure(tree: Any, rows: Rows | None = None, axis_name: Any = None) -> tuple[Tally, Tally | None]:
+def measure(
+    tree: chex.ArrayTree, rows: Rows | None = None, axis_name: AxisName = None, norm_only: bool = False
+) -> tuple[Tally, Tally | None]:
     """Returns the detached tally of the whole tree and, from the same pass, that of `rows`."""
-    leaves = [lax.stop_gradient(x) for x in jax.tree.leaves(tree) if is_measured(x)]
-    return _measure(leaves, rows, split_axes(tree, axis_name), all_axes(axis_name), may_be_partitioned(leaves))
+    leaves = [x for x in jax.tree.leaves(tree) if is_measured(x)]
+    for leaf in leaves:
+        check_reduced(leaf)
+    splits, axes = split_axes(tree, axis_name), all_axes(axis_name)
+    partitioned = may_be_partitioned(leaves)
+    return _measure(lax.stop_gradient(leaves), rows, splits, axes, partitioned, norm_only)
+
+
+def norm_of(tree: chex.ArrayTree, axis_name: AxisName = None) -> jax.Array:
+    """The `global_norm` of `gradient_stats`, without the cost of the other figures."""
+    total, _ = measure(tree, axis_name=axis_name, norm_only=True)
+    return total.norm()

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxstats._core.snapshot import TrainingSnapshot
-from jaxstats._optim.state import Outcome
+from jaxstats._optim.state import is_skipped
 from jaxstats._optim.telemetry import Telemetry
 
 
@@ -22,7 +22,7 @@ def _is_due(record: Any, step: Any, every: int) -> jax.Array:
         raise ValueError("log_inside found no step. Pass step=, or log a snapshot or telemetry.")
     flags = [jnp.asarray((snapshots or guards)[0].step_count if step is None else step) % every == 0]
     flags += [x.is_epoch_boundary | x.is_last_step for x in snapshots]
-    flags += [(x.outcome >= Outcome.OVERFLOW.value) | ~x.gradients.is_healthy for x in guards]
+    flags += [is_skipped(x.outcome) | ~x.gradients.is_healthy for x in guards]
     flags += [x.is_spike for x in guards if x.is_spike is not None]
     return jnp.stack([flag.any() for flag in flags]).any()
 

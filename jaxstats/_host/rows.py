@@ -6,12 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxstats._core.checks import require
-from jaxstats._optim.state import Outcome
+from jaxstats._optim.state import is_skipped
 
 STEP = "step"
 _STEP_KEYS = ("/progress/step_count", "/guard/step_count")
 _NOTABLE = {
-    "/guard/outcome": lambda x: x >= Outcome.OVERFLOW.value,
+    "/guard/outcome": is_skipped,
     "/guard/is_spike": lambda x: x,
     "/grads/global_norm": lambda x: ~np.isfinite(x),
     "/progress/is_epoch_boundary": lambda x: x,

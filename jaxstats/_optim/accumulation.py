@@ -1,39 +1,142 @@
-"""The mean gradient and loss of several calls."""
+"""The mean gradient and loss of several calls, and one optimizer step for them all."""
 
-from typing import Any, NamedTuple
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import ClassVar, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
+import optax
+from jax import lax
 
-from jaxstats._core.leaves import is_measured, map_measured, widen
+from jaxstats._core.axes import in_any_run
+from jaxstats._core.checks import as_scalar, check_number, is_traced
+from jaxstats._core.leaves import is_measured, map_measured, select, wide_dtype, widen, zeros_like
+from jaxstats._core.quantity import Catalog, Quantity
+from jaxstats._optim.counters import Counters
+from jaxstats._optim.part import Part, Report
+from jaxstats._optim.state import Stored
+from jaxstats._optim.step import Applied, Batch, Step
 
 
 class Window(NamedTuple):
     calls_in_window: jax.Array
-    mean_gradients: Any  # Unscaled, in float32 or wider.
+    mean_gradients: optax.Updates  # Unscaled, in float32 or wider.
     mean_loss: jax.Array
     window_is_clean: jax.Array
 
 
-def empty_window(params: Any) -> Window:
-    zeros = jax.tree.map(lambda x: jnp.zeros_like(widen(x)) if is_measured(x) else None, params)
-    return Window(jnp.zeros((), jnp.int32), zeros, jnp.zeros((), jnp.float32), jnp.ones((), bool))
+def checked_weight(weight: chex.Numeric) -> jax.Array:
+    """A traced weight cannot be refused, so a bad one spoils its window as a NaN."""
+    scalar = as_scalar("weight", weight)
+    if not is_traced(weight):
+        check_number("weight", float(weight), "finite and at least 0", lambda x: 0 <= x < math.inf)
+    return jnp.where(jnp.isfinite(scalar) & (scalar >= 0), scalar, jnp.nan)
 
 
-def add_to_window(window: Window, size: int, grads: Any, factor: Any, loss: Any) -> tuple[Window, Any, Any, jax.Array]:
-    """Returns the next window, the mean gradients and loss so far, and whether the window closed."""
-    calls = window.calls_in_window + 1
-    closed = calls >= size
+def _measured_leaves(fn: Callable[[jax.Array], jax.Array], tree: chex.ArrayTree) -> chex.ArrayTree:
+    return jax.tree.map(lambda x: fn(x) if is_measured(x) else None, tree)
 
-    def mean(new: Any, old: jax.Array, factor: Any = factor) -> jax.Array:
-        weight = 1 / calls.astype(old.dtype)
-        return old * (1 - weight) + jnp.asarray(new, old.dtype) * (weight * jnp.asarray(factor, old.dtype))
 
-    def carried(value: jax.Array) -> jax.Array:
-        return jnp.where(closed, jnp.zeros_like(value), value)  # Multiplying by 0 would keep a NaN.
+@dataclasses.dataclass(frozen=True)
+class Accumulation(Part[Window]):
+    key = "accumulation"
+    logged: ClassVar[Catalog] = {
+        "guard": {"window_is_clean": Quantity("Window is clean", "All calls of this window were finite", None, True)}
+    }
+    size: int
 
-    means = map_measured(mean, grads, window.mean_gradients)
-    mean_loss = mean(0.0 if loss is None else loss, window.mean_loss, 1.0)
-    kept = jax.tree.map(lambda x: carried(x) if is_measured(x) else None, means)
-    window = Window(carried(calls), kept, carried(mean_loss), window.window_is_clean)
-    return window, means, None if loss is None else mean_loss, closed
+    def init(self, params: optax.Params) -> Window:
+        return Window(
+            calls_in_window=jnp.zeros((), jnp.int32),
+            mean_gradients=_measured_leaves(lambda x: jnp.zeros_like(widen(x)), params),
+            mean_loss=jnp.zeros((), jnp.float32),
+            window_is_clean=jnp.ones((), bool),
+        )
+
+    def add(self, stored: Stored, call: Batch, weight: jax.Array | None) -> Batch:
+        """The window's means with this call in them. One of weight 0 is left out."""
+        window = self.read(stored)
+        weight = jnp.ones((), jnp.float32) if weight is None else weight
+        earlier = Counters.read(stored).open_weight(window.calls_in_window)
+        total = earlier + weight
+
+        def mean(new: chex.Numeric, old: jax.Array, unscale: chex.Numeric = call.unscale) -> jax.Array:
+            share = weight.astype(old.dtype) / jnp.where(total == 0, 1, total).astype(old.dtype)
+            # A mean over no tokens is NaN, which a product with 0 would keep.
+            new = jnp.where(weight == 0, 0, jnp.asarray(new, old.dtype))
+            return old * (1 - share) + new * (share * jnp.asarray(unscale, old.dtype))
+
+        calls = window.calls_in_window + 1
+        is_due = calls >= self.size
+        return Batch(
+            grads=map_measured(mean, call.grads, window.mean_gradients),
+            loss=None if call.loss is None else mean(call.loss, window.mean_loss, 1),
+            scale=call.scale,
+            unscale=jnp.ones((), jnp.float32),
+            is_due=is_due,
+            open_calls=jnp.where(is_due, 0, calls),
+            open_weight=jnp.where(is_due, 0, total),
+        )
+
+    def update(self, state: Window, step: Step) -> Window:
+        batch = step.batch
+        assert batch.open_calls is not None
+
+        def carried(mean: jax.Array) -> jax.Array:
+            return jnp.where(batch.is_due, jnp.zeros_like(mean), mean)
+
+        return Window(
+            calls_in_window=batch.open_calls,
+            mean_gradients=_measured_leaves(carried, batch.grads),
+            mean_loss=carried(state.mean_loss if batch.loss is None else batch.loss),
+            window_is_clean=step.measurement.stats.is_healthy & batch.has_finite_loss,
+        )
+
+    @classmethod
+    def report(cls, state: Window) -> Report:
+        return {"window_is_clean": state.window_is_clean}
+
+    @classmethod
+    def shown(cls, state: Window) -> Window:
+        return state._replace(mean_gradients=())
+
+
+def _can_hold(means: optax.Updates, updates: optax.Updates) -> bool:
+    if jax.tree.structure(means) != jax.tree.structure(updates):
+        return False
+    pairs = zip(jax.tree.leaves(means), jax.tree.leaves(updates), strict=True)
+    return all(is_measured(x) and (x.shape, x.dtype) == (y.shape, wide_dtype(y)) for x, y in pairs)
+
+
+def only_when_due(batch: Batch, apply: Callable[[], Applied], inner_state: optax.OptState) -> tuple[Batch, Applied]:
+    """Equals `batch, apply()`, but runs `apply` only on the call that fills a window.
+
+    A `cond` writes its results out, and the updates would take a new array for each
+    parameter. But a call has either updates or means to keep, never both. So they share
+    the means' arrays, and the batch that comes back has no use if it is due.
+    """
+    if not is_traced(batch.is_due):
+        return batch, apply()
+    apply = jax.jit(apply)  # Traced once, for its types and for its branch.
+    types = jax.eval_shape(apply)
+    shares = _can_hold(batch.grads, types.updates)
+
+    def closing() -> Applied:
+        applied = apply()
+        if not shares:
+            return applied
+        return applied._replace(updates=select(batch.is_due, applied.updates, batch.grads))
+
+    def waiting() -> Applied:
+        nothing = jax.tree.map(zeros_like, types)
+        state = jax.tree.map(lambda zero, old: jnp.where(False, zero, old), nothing.inner_state, inner_state)
+        return Applied(batch.grads if shares else nothing.updates, state, nothing.update_norm)
+
+    applied = lax.cond(in_any_run(batch.is_due), closing, waiting)
+    if not shares:
+        return batch, applied
+    updates = select(batch.is_due, applied.updates, jax.tree.map(zeros_like, types.updates))
+    return batch._replace(grads=applied.updates), applied._replace(updates=updates)

@@ -2,45 +2,57 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from jaxstats._core.history import HistoryState
-from jaxstats._core.leaves import unbox
-from jaxstats._optim.state import GuardState, Parts, TrackState
+from jaxstats._core.leaves import Tree, unbox
+from jaxstats._optim.part import fields
+from jaxstats._optim.parts import PARTS
+from jaxstats._optim.spikes import History
+from jaxstats._optim.state import GuardState, Stored, TrackState
 
 _Address = tuple[tuple[str, ...], int]
+_Monitors = list[tuple[str, Stored]]
 
 
-def _fields(node: Any) -> Mapping[str, Any]:
-    """A NamedTuple that was restored without a target is a dict."""
-    return node if isinstance(node, Mapping) else node._asdict()
+def _plain(tree: Tree) -> Tree:
+    """Unboxes NNX variables, also where a checkpoint has made {"value": array} of one."""
+
+    def is_box(node: object) -> bool:
+        return isinstance(node, Mapping) and list(node) == ["value"]
+
+    def content(node: chex.ArrayTree) -> chex.ArrayTree:
+        return _plain(fields(node)["value"]) if is_box(node) else node
+
+    return jax.tree.map(content, unbox(tree), is_leaf=is_box)
 
 
-def _is_ours(node: Any) -> bool:
+def _is_ours(node: object) -> bool:
     restored = isinstance(node, Mapping) and "monitors" in node and set(node) <= set(GuardState._fields)
     return restored or isinstance(node, (GuardState, TrackState))
 
 
-def _strip(tree: Any, monitors: list[tuple[str, Parts]]) -> Any:
+def _strip(tree: chex.ArrayTree, monitors: _Monitors) -> chex.ArrayTree:
     """Returns the state as it would be without jaxstats, and collects what it leaves out."""
 
-    def unwrap(node: Any) -> Any:
+    def unwrap(node: chex.ArrayTree) -> chex.ArrayTree:
         if not _is_ours(node):
             return node
-        monitors.extend(_fields(node)["monitors"].items())
-        return _strip(_fields(node).get("inner_state"), monitors)
+        monitors.extend(fields(node)["monitors"].items())
+        return _strip(fields(node).get("inner_state"), monitors)
 
     return jax.tree.map(unwrap, tree, is_leaf=_is_ours)
 
 
-def _addressed(tree: Any) -> dict[_Address, Any]:
+def _addressed(tree: chex.ArrayTree) -> dict[_Address, chex.Numeric]:
     """Keys leaves by their names and their rank among namesakes, since places in a chain shift."""
     namesakes = defaultdict(list)
-    leaves = jax.tree.leaves_with_path(unbox(tree))
+    leaves = jax.tree.leaves_with_path(_plain(tree))
     for i, (path, _) in enumerate(leaves):
         keys = [jax.tree_util.keystr((key,), simple=True) for key in path]
         namesakes[tuple(k for k in keys if not k.isdecimal())].append(([int(k) for k in keys if k.isdecimal()], i))
@@ -48,7 +60,7 @@ def _addressed(tree: Any) -> dict[_Address, Any]:
     return {addresses[i]: leaf for i, (_, leaf) in enumerate(leaves)}
 
 
-def _like(fresh: Any, saved: Any) -> Any:
+def _like(fresh: chex.Numeric, saved: chex.Numeric) -> chex.Numeric:
     """A copy of `saved` with the type and sharding of `fresh`."""
     if not isinstance(fresh, jax.Array):
         return saved
@@ -56,7 +68,7 @@ def _like(fresh: Any, saved: Any) -> Any:
     return jax.device_put(value, fresh.sharding) if getattr(fresh, "committed", False) else value
 
 
-def _fill(fresh: Any, saved: Any) -> Any:
+def _fill(fresh: Tree, saved: chex.ArrayTree) -> Tree:
     wanted, found = _addressed(fresh), _addressed(saved)
     for address in [*wanted, *found]:
         shapes = [np.shape(leaves[address]) if address in leaves else "nothing" for leaves in (wanted, found)]
@@ -70,22 +82,12 @@ def _fill(fresh: Any, saved: Any) -> Any:
     )
 
 
-def _resized(fresh: HistoryState, saved: Any) -> dict[str, Any]:
-    """Keeps the newest norms that fit."""
-    window = _fields(unbox(saved))["recent_norms"]
-    empty = unbox(fresh).recent_norms
-    return {**_fields(saved), "recent_norms": np.concatenate([empty, window], -1)[..., -empty.shape[-1] :]}
-
-
-def _carry_over(fresh: Parts, saved: Parts) -> Parts:
-    def one(key: str) -> Any:
-        if key not in saved:
-            return fresh[key]
-        if key == "layers" and np.shape(_fields(unbox(saved[key]))["global_norm"]) != unbox(fresh[key])[0].shape:
-            return fresh[key]
-        return _fill(fresh[key], _resized(fresh[key], saved[key]) if key == "history" else saved[key])
-
-    return {key: one(key) for key in fresh}
+def _carry_over(fresh: Stored, saved: Stored) -> Stored:
+    carried = dict(fresh)
+    for key in fresh.keys() & saved.keys():
+        kept = PARTS[key].adopt(_plain(fresh[key]), _plain(saved[key]))
+        carried[key] = _fill(fresh[key], kept)
+    return carried
 
 
 def _pair(fresh: list[str], saved: list[str]) -> dict[int, int]:
@@ -100,7 +102,7 @@ def _pair(fresh: list[str], saved: list[str]) -> dict[int, int]:
     return pairs | dict(zip(new, old, strict=False))
 
 
-def adopt(fresh_state: Any, saved_state: Any) -> Any:
+def adopt(fresh_state: Tree, saved_state: optax.OptState) -> Tree:
     """Fills `fresh_state`, from `tx.init`, with all that still applies in `saved_state`.
 
     The saved state may lack the guard, or have other `layers`, another window, scaler or name.
@@ -114,19 +116,20 @@ def adopt(fresh_state: Any, saved_state: Any) -> Any:
     1
     """
     if isinstance(fresh_state, HistoryState):
-        return _fill(fresh_state, _resized(fresh_state, saved_state))
-    fresh: list[tuple[str, Parts]] = []
-    saved: list[tuple[str, Parts]] = []
+        return _fill(fresh_state, History.adopt(fresh_state, _plain(saved_state)))
+    fresh: _Monitors = []
+    saved: _Monitors = []
     leaves = iter(jax.tree.leaves(_fill(_strip(fresh_state, fresh), _strip(saved_state, saved))))
     pairs = _pair([name for name, _ in fresh], [name for name, _ in saved])
     monitors = iter(
         {name: _carry_over(parts, saved[pairs[i]][1]) if i in pairs else parts} for i, (name, parts) in enumerate(fresh)
     )
 
-    def rebuild(node: Any) -> Any:
+    def rebuild(node: chex.ArrayTree) -> chex.ArrayTree:
         if not _is_ours(node):
             return next(leaves)
         own = next(monitors)
-        return type(node)(jax.tree.map(rebuild, node.inner_state, is_leaf=_is_ours), own)
+        inner_state = jax.tree.map(rebuild, fields(node).get("inner_state"), is_leaf=_is_ours)
+        return jax.tree.unflatten(jax.tree.structure(node), jax.tree.leaves((inner_state, own)))
 
     return jax.tree.map(rebuild, fresh_state, is_leaf=_is_ours)

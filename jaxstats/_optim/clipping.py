@@ -1,77 +1,125 @@
 """Unscaling and clipping, in one multiplication of the gradients."""
 
+import dataclasses
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import ClassVar
 
+import chex
 import jax
 import jax.numpy as jnp
-import numpy as np
+import optax
 from jax import lax
 
-from jaxstats._core.axes import Axes, split_axes
-from jaxstats._core.leaves import is_measured, map_measured, widen
+from jaxstats._core.axes import Axes, AxisName, split_axes
+from jaxstats._core.checks import as_scalar, check_number, is_traced
+from jaxstats._core.leaves import is_measured, map_measured, narrow, widen
+from jaxstats._core.quantity import Catalog, Quantity
 from jaxstats._core.tally import Tally
+from jaxstats._optim.counters import Counters
+from jaxstats._optim.part import Scalar, latest
+from jaxstats._optim.state import Stored
+from jaxstats._optim.step import Batch, Clip, Step
 
+MaxNorm = chex.Numeric | Callable[[jax.Array], chex.Numeric]
 _HUGE = 2.0**64
 
 
-def counted_leaves(mask: Any, grads: Any) -> Any:
-    """Spreads an optax mask to one flag for each leaf of `grads`."""
-    # A callable tree of flags, such as an Equinox module, is a mask and not a function.
-    is_function = callable(mask) and all(map(callable, jax.tree.leaves(mask)))
-    mask = True if mask is None else mask(grads) if is_function else mask
-    try:
-        return jax.tree.map(lambda flag, subtree: jax.tree.map(lambda _: bool(flag), subtree), mask, grads)
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"mask must be a tree of fixed booleans that is a prefix of the parameters. {error}") from None
+@dataclasses.dataclass(frozen=True)
+class Cap(Scalar):
+    key = "norm_cap"
+    logged: ClassVar[Catalog] = {"guard": {"max_grad_norm": Quantity("Norm cap", "The norm to clip to")}}
+    max_grad_norm: MaxNorm
+
+    def __post_init__(self) -> None:
+        cap = self.max_grad_norm
+        if not (callable(cap) or is_traced(cap)):
+            expected, hint = "above 0, or a schedule", "None turns clipping off."
+            check_number("max_grad_norm", cap, expected, lambda x: x > 0, hint)
+
+    def current(self, stored: Stored) -> jax.Array:
+        """A schedule counts applied steps, like those inside the optimizer."""
+        cap = self.max_grad_norm
+        if callable(cap):
+            cap = cap(Counters.read(stored).applied_steps)
+        as_scalar("max_grad_norm", cap)
+        return jnp.maximum(jnp.asarray(cap, self.read(stored).dtype), 0)
+
+    def update(self, state: jax.Array, step: Step) -> jax.Array:
+        assert step.clip.cap is not None
+        return lax.stop_gradient(step.clip.cap)
 
 
-def without_frozen(tree: Any, counted: Any) -> Any:
-    """Empties the frozen leaves, so that they keep their rows and add nothing to them."""
-    return map_measured(lambda x, flag: x if flag else np.zeros(0, jnp.result_type(x)), tree, counted)
+class ClippedNorm(Scalar):
+    key = "clipped_norm"
+    logged: ClassVar[Catalog] = {"guard": {key: Quantity("Clipped norm", "The gradient norm after clipping")}}
+
+    def update(self, state: jax.Array, step: Step) -> jax.Array:
+        assert step.clip.norm is not None
+        return latest(step, step.clip.norm, state)
+
+
+def clipped_norm(norm: jax.Array, limit: jax.Array) -> jax.Array:
+    """What clipping to `limit` makes of a norm; 0 if there is nothing finite to clip."""
+    clipped = jnp.minimum(norm, narrow(lax.stop_gradient(limit), norm.dtype))
+    return jnp.where(jnp.isfinite(norm), clipped, 0)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _norm_of(splits: tuple[Axes, ...], leaves: list[jax.Array], factor: jax.Array, norm: jax.Array) -> jax.Array:
-    """Returns `norm`, already measured, with the derivative of the norm of `leaves` times `factor`."""
+def _differentiable(splits: tuple[Axes, ...], leaves: list[jax.Array], factor: jax.Array, norm: jax.Array) -> jax.Array:
+    """Gives a measured `norm` the derivative of the norm of `leaves` times `factor`."""
     return norm
 
 
-@_norm_of.defjvp
-def _norm_of_jvp(splits: tuple[Axes, ...], primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+_Operands = tuple[list[jax.Array], jax.Array, jax.Array]
+
+
+@_differentiable.defjvp
+def _differentiable_jvp(splits: tuple[Axes, ...], primals: _Operands, tangents: _Operands) -> tuple[jax.Array, jax.Array]:
     leaves, factor, _ = primals
-    norm = _norm_of(splits, *primals)
+    norm = _differentiable(splits, *primals)
     change = jnp.zeros_like(norm)
     for x, dx, axes in zip(leaves, tangents[0], splits, strict=True):
         x = widen(x)
-        direction = jnp.where(jnp.isfinite(x), x, 0) * factor.astype(x.dtype) / norm.astype(x.dtype)
-        change += lax.psum(jnp.sum(jnp.conj(direction) * widen(dx)).real, axes).astype(norm.dtype) * factor
+        finite = jnp.where(jnp.isfinite(x), x, 0)
+        direction = finite * factor.astype(x.dtype) / norm.astype(x.dtype)
+        along = jnp.sum(jnp.conj(direction) * widen(dx)).real
+        change += lax.psum(along, axes).astype(norm.dtype) * factor
     return norm, change
 
 
 def clip_factors(
-    grads: Any, tally: Tally, unscale: jax.Array, cap: jax.Array, axis_name: Any
+    grads: optax.Updates, tally: Tally, unscale: jax.Array, limit: jax.Array, axis_name: AxisName
 ) -> tuple[jax.Array, jax.Array]:
-    """Two factors whose product unscales `grads` and clips them. As one, it could flush to zero."""
+    """Two factors that unscale `grads` and clip them. As one, they could flush to zero."""
     dtype = tally.sums.dtype
-    unscale, cap = unscale.astype(dtype), cap.astype(dtype)
+    unscale, limit = unscale.astype(dtype), limit.astype(dtype)
     norm = tally.norm(unscale)
-    clips = jnp.isfinite(norm) & (norm > cap)
-    shrink = jnp.where(clips & (norm > _HUGE), 1 / _HUGE, jnp.ones_like(norm))
-    first = unscale * shrink
+    clips = jnp.isfinite(norm) & (norm > limit)
+    first = unscale * jnp.where(clips & (norm > _HUGE), 1 / _HUGE, jnp.ones_like(norm))
+
     leaves = [jnp.asarray(x) for x in jax.tree.leaves(grads) if is_measured(x)]
-    norm = _norm_of(split_axes(grads, axis_name), leaves, first, jnp.where(clips, tally.norm(first), 1))
-    return first, jnp.where(clips, jnp.where(clips, cap, 1) / norm, 1)
+    norm = jnp.where(clips, tally.norm(first), 1)
+    norm = _differentiable(split_axes(grads, axis_name), leaves, first, norm)
+    return first, jnp.where(clips, jnp.where(clips, limit, 1) / norm, 1)
 
 
-def rescale(grads: Any, counted: Any, ok: jax.Array, unscale: Any, factors: tuple[Any, Any], like: Any) -> Any:
+@functools.partial(jax.jit, static_argnames=("is_counted", "dtype"), inline=True)
+def _rescale_leaf(
+    x: jax.Array, ok: jax.Array, first: chex.Numeric, second: chex.Numeric, is_counted: bool, dtype: chex.ArrayDType
+) -> jax.Array:
+    x = widen(x)
+    usable = ok if is_counted else ok & jnp.isfinite(x)
+    x = jnp.where(usable, x, 0) * jnp.asarray(first, x.dtype)
+    # The selection keeps XLA from multiplying the two factors first.
+    return (jnp.where(ok, x, 0) * jnp.asarray(second, x.dtype)).astype(dtype)
+
+
+def rescale(batch: Batch, clip: Clip, ok: jax.Array, counted: chex.ArrayTree, like: optax.Updates) -> optax.Updates:
     """The gradients for the optimizer, in the types of `like`. They are always finite."""
 
-    def one(x: Any, flag: bool, like: Any) -> jax.Array:
-        x = widen(x)
-        first, second = (jnp.asarray(factor, x.dtype) for factor in (factors if flag else (unscale, 1)))
-        x = jnp.where(ok if flag else ok & jnp.isfinite(x), x, 0) * first
-        # The selection keeps XLA from multiplying the two factors first.
-        return (jnp.where(ok, x, 0) * second).astype(jnp.result_type(like))
+    def one(x: chex.Numeric, is_counted: bool, like: chex.Numeric) -> jax.Array:
+        factors = clip.factors if is_counted else (batch.unscale, 1)
+        return _rescale_leaf(x, ok, *factors, is_counted, jnp.result_type(like))
 
-    return map_measured(one, grads, counted, like)
+    return map_measured(one, batch.grads, counted, like)

@@ -1,175 +1,198 @@
 """The optimizer wrapper that measures, unscales, judges, clips and skips."""
 
 import dataclasses
-from collections.abc import Iterable
-from typing import Any
+import functools
+from collections.abc import Callable, Iterable
 
+import chex
 import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
 
-from jaxstats._core.axes import all_axes
+from jaxstats._core.axes import AxisName, all_axes
 from jaxstats._core.checks import as_scalar, check_choice, check_integer, require
 from jaxstats._core.history import NormHistory
-from jaxstats._core.leaves import map_measured, narrow, select, widen
+from jaxstats._core.leaves import map_measured, widen
 from jaxstats._core.scaler import GradScaler
-from jaxstats._optim.accumulation import add_to_window, empty_window
-from jaxstats._optim.clipping import clip_factors, counted_leaves, rescale, without_frozen
-from jaxstats._optim.inner import keep_if, step_if, with_extra_args
-from jaxstats._optim.monitor import Monitor, grouping_of, store
-from jaxstats._optim.placement import check_inner
-from jaxstats._optim.state import GuardState, Outcome, Parts, count_step
-
-_WATCHED = {"updates": "update_norm", "params": "param_norm"}
-
-
-def _first_that_holds(*cases: tuple[Any, Outcome]) -> jax.Array:
-    outcome = jnp.asarray(Outcome.APPLIED.value, jnp.int32)
-    for holds, code in reversed(cases):
-        outcome = jnp.where(holds, code.value, outcome)
-    return outcome
+from jaxstats._core.tally import norm_of
+from jaxstats._optim import placement, slips
+from jaxstats._optim.accumulation import Accumulation, checked_weight, only_when_due
+from jaxstats._optim.clipping import Cap, ClippedNorm, MaxNorm, clip_factors, clipped_norm, rescale
+from jaxstats._optim.inner import Optimizer, Result, step_if, with_extra_args
+from jaxstats._optim.mask import Mask, counted_leaves, without_frozen
+from jaxstats._optim.monitor import Monitor
+from jaxstats._optim.scaling import ScaleUsed, Scaling
+from jaxstats._optim.spikes import History
+from jaxstats._optim.state import GuardState, Outcome, Stored
+from jaxstats._optim.statistics import LayerOptions, Layers
+from jaxstats._optim.step import Applied, Batch, Clip, Measurement, Step, Verdict
+from jaxstats._optim.watched import ParamNorm, UpdateNorm
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Guard:
     inner: optax.GradientTransformationExtraArgs
     monitor: Monitor
-    scaler: GradScaler | None
-    accumulate: int
+    accumulation: Accumulation | None
+    scaling: Scaling | None
+    history: History | None
+    cap: Cap | None
     on_spike: str
-    mask: Any
+    watch: tuple[str, ...]
+    mask: Mask
 
     def init(self, params: optax.Params) -> GuardState:
-        counted_leaves(self.mask, params)
-        inner_state = self.inner.init(self.inner_types(params))
-        check_inner(inner_state, self.scaler is not None)
-        parts = self.monitor.init(params)
-        if self.scaler:
-            parts |= {"scaler": self.scaler.init(), "scale_used": self.scaler.init().loss_scale}
-        if self.accumulate > 1:
-            parts["accumulation"] = empty_window(params)
-        return GuardState(inner_state, {self.monitor.name: parts})
+        inner_state = self.inner.init(self.in_inner_types(params))
+        placement.check_inner(inner_state, has_scaler=bool(self.scaling))
+        trained = placement.trained(params, inner_state)
+        counted_leaves(self.mask, trained)  # Refuses a mask that does not fit.
+        return GuardState(inner_state, self.monitor.init(trained))
 
     def update(
-        self, grads: Any, state: Any, params: Any = None, *, value: Any = None, **extra: Any
-    ) -> tuple[Any, GuardState]:
-        old, like, counted = self.open(state), self.inner_types(grads), counted_leaves(self.mask, grads)
-        parts, grads, unscale, value, due = self.gather(old, grads, self.shared(value))
-        measured = without_frozen(grads, counted)
-        parts, tally = self.monitor.observe(parts, grads, measured, unscale)
-        parts, outcome = self.judge(parts, value, due)
-        ok = outcome == Outcome.APPLIED.value
+        self,
+        grads: optax.Updates,
+        state: GuardState,
+        params: optax.Params | None = None,
+        *,
+        value: chex.Numeric | None = None,
+        weight: chex.Numeric | None = None,
+        **extra: object,
+    ) -> tuple[optax.Updates, GuardState]:
+        stored = self.monitor.open(state, GuardState)
+        counted = counted_leaves(self.mask, grads)
+        slips.check_update(value, extra, has_scaler=bool(self.scaling))
 
-        parts, cap = self.limit(parts)
-        factors = (unscale, 1) if cap is None else clip_factors(measured, tally, unscale, cap, self.monitor.axis_name)
-        grads = rescale(grads, counted, ok, unscale, factors, like)
+        batch = self.accumulate(stored, grads, value, weight)
+        unfrozen = without_frozen(batch.grads, counted)
+        measurement = self.monitor.measure(stored, batch, unfrozen)
+        verdict = self.decide(stored, batch, measurement)
+        clip = self.clip(stored, batch, unfrozen, measurement, verdict)
 
-        extra = extra if value is None else {**extra, "value": value}
-        updates, inner_state = step_if(
-            ok, lambda: self.inner.update(grads, state.inner_state, params, **extra), state.inner_state
-        )
-        parts = self.watch(parts, updates, params, counted)
-        if "update_norm" in parts:
-            sound = jnp.isfinite(parts["update_norm"])
-            updates, inner_state = keep_if(sound, updates, inner_state, state.inner_state)
-            outcome = jnp.where(sound, outcome, Outcome.NON_FINITE_UPDATE.value)
+        ok = verdict.outcome == Outcome.APPLIED.value
+        given = {"value": batch.loss, "weight": weight}
+        extra |= {name: x for name, x in given.items() if x is not None}
 
-        parts = self.settle(old, parts, outcome, value, due)
-        return updates, GuardState(inner_state, {self.monitor.name: parts})
+        def optimize() -> Result:
+            clipped = rescale(batch, clip, ok, counted, like=self.in_inner_types(grads))
+            return self.inner.update(clipped, state.inner_state, params, **extra)
 
-    def open(self, state: Any) -> Parts:
-        extra = ("scaler", "scale_used") * (self.scaler is not None) + ("accumulation",) * (self.accumulate > 1)
-        return self.monitor.open(state, GuardState, *extra)
+        kept, applied = self.apply(batch, ok, optimize, state.inner_state)
+        outcome = _final_outcome(verdict, applied, state.inner_state)
+        watched = self.watched_params(params, counted, state.inner_state)
+        step = Step(kept, measurement, clip, outcome, applied.update_norm, watched)
+        return applied.updates, GuardState(applied.inner_state, self.monitor.record(stored, step))
 
-    def inner_types(self, tree: Any) -> Any:
-        """Unscaled gradients would flush to zero in float16."""
-        return map_measured(widen, tree) if self.scaler else tree
+    def accumulate(
+        self, stored: Stored, grads: optax.Updates, value: chex.Numeric | None, weight: chex.Numeric | None
+    ) -> Batch:
+        """The gradients and the loss to judge: this call's, or its window's means."""
+        share = None if weight is None or not self.accumulation else checked_weight(weight)
+        loss, share = _across_devices(value, share, self.monitor.axis_name)
+        scale = Scaling.scale(stored)
+        call = Batch(grads, loss, scale, unscale=1 / scale)
+        return self.accumulation.add(stored, call, share) if self.accumulation else call
 
-    def shared(self, value: Any) -> Any:
-        """The mean loss of all devices, so that a NaN on one makes all skip."""
-        if value is None:
-            return None
-        as_scalar("value", value)
-        axes = all_axes(self.monitor.axis_name)
-        return lax.psum(widen(value) / lax.axis_size(axes), axes) if axes else value
-
-    def gather(self, parts: Parts, grads: Any, value: Any) -> tuple[Parts, Any, jax.Array, Any, Any]:
-        """The gradients to judge, the factor that unscales them, the loss, and whether a step is due."""
-        one = jnp.ones((), jnp.float32)
-        unscale = 1 / lax.stop_gradient(parts["scaler"].loss_scale) if self.scaler else one
-        if self.accumulate == 1:
-            return parts, grads, unscale, value, True
-        window, grads, value, due = add_to_window(parts["accumulation"], self.accumulate, grads, unscale, value)
-        return parts | {"accumulation": window}, grads, one, value, due
-
-    def judge(self, parts: Parts, value: Any, due: Any) -> tuple[Parts, jax.Array]:
-        bad_loss, bad_gradient = ~_is_finite(value), ~parts["gradients"].is_healthy
-        can_back_off = self.scaler is not None and parts["scaler"].loss_scale > float(self.scaler.min_scale)
-        routine = bad_gradient & ~bad_loss & can_back_off
-        parts = self.monitor.remember(parts, due & ~routine)
-        return parts, _first_that_holds(
-            (jnp.logical_not(due), Outcome.ACCUMULATING),
-            (bad_loss, Outcome.NON_FINITE_LOSS),
-            (routine, Outcome.OVERFLOW),
+    def decide(self, stored: Stored, batch: Batch, measurement: Measurement) -> Verdict:
+        bad_gradient = ~measurement.stats.is_healthy
+        can_back_off = self.scaling.can_back_off(batch.scale) if self.scaling else False
+        limit = None
+        if self.history and self.on_spike != "record":
+            limit = self.history.spike_limit(History.read(stored), measurement.stats.global_norm)
+        skips_spike = limit is not None and self.on_spike == "skip" and jnp.isfinite(limit)
+        outcome = _first_that_holds(
+            (jnp.logical_not(batch.is_due), Outcome.ACCUMULATING),
+            (~batch.has_finite_loss, Outcome.NON_FINITE_LOSS),
+            (bad_gradient & can_back_off, Outcome.OVERFLOW),
             (bad_gradient, Outcome.NON_FINITE_GRADIENT),
-            (self.on_spike == "skip" and parts["history"].is_spike, Outcome.SPIKE),
+            (skips_spike, Outcome.SPIKE),
         )
+        return Verdict(outcome, limit if self.on_spike == "clip" else None)
 
-    def limit(self, parts: Parts) -> tuple[Parts, jax.Array | None]:
-        """The norm to clip to: the cap, or a spike's threshold if that is lower."""
-        cap = self.monitor.cap(parts)
-        parts = store(parts, norm_cap=lax.stop_gradient(cap))
-        if self.on_spike == "clip":
-            threshold = jnp.where(parts["history"].is_spike, parts["history"].spike_threshold, jnp.inf)
-            cap = threshold if cap is None else jnp.minimum(cap, threshold.astype(cap.dtype))
-        if cap is not None:
-            norm = parts["gradients"].global_norm
-            clipped = jnp.minimum(norm, narrow(lax.stop_gradient(cap), norm.dtype))
-            parts = store(parts, clipped_norm=jnp.where(jnp.isfinite(norm), clipped, 0))
-        return parts, cap
+    def clip(
+        self, stored: Stored, batch: Batch, unfrozen: optax.Updates, measurement: Measurement, verdict: Verdict
+    ) -> Clip:
+        """Clips to the cap, or to a spike's threshold if that is lower."""
+        cap = self.cap.current(stored) if self.cap else None
+        limits = [limit for limit in (cap, verdict.spike_limit) if limit is not None]
+        if not limits:
+            return Clip(cap=None, norm=None, factors=(batch.unscale, 1))
+        limit = functools.reduce(jnp.minimum, limits)
+        factors = clip_factors(unfrozen, measurement.total, batch.unscale, limit, self.monitor.axis_name)
+        return Clip(cap, clipped_norm(measurement.stats.global_norm, limit), factors)
 
-    def watch(self, parts: Parts, updates: Any, params: Any, counted: Any) -> Parts:
-        if "update_norm" in parts:
-            parts = store(parts, update_norm=self.monitor.norm(updates))
-        if "param_norm" in parts:
-            if params is None:
-                raise ValueError("watch includes 'params', so pass them: tx.update(grads, state, params).")
-            watched = params if self.mask is None else without_frozen(params, counted)
-            parts = store(parts, param_norm=self.monitor.norm(watched))
-        return parts
+    def apply(
+        self, batch: Batch, ok: jax.Array, optimize: Callable[[], Result], inner_state: optax.OptState
+    ) -> tuple[Batch, Applied]:
+        """Runs the optimizer on a batch that is due, and keeps its work if all is well."""
 
-    def settle(self, old: Parts, parts: Parts, outcome: jax.Array, value: Any, due: Any) -> Parts:
-        """Counts the step and adjusts the scale. Between steps, the last one's figures stand."""
-        healthy = parts["gradients"].is_healthy
-        if self.scaler:
-            # A bad loss with finite gradients says nothing about the scale.
-            informative = due & (_is_finite(value) | ~healthy)
-            scaler = select(informative, self.scaler.update(old["scaler"], healthy), old["scaler"])
-            parts = store(parts, scaler=scaler, scale_used=old["scaler"].loss_scale)
-        if self.accumulate > 1:
-            window = parts["accumulation"]._replace(window_is_clean=healthy & _is_finite(value))
-            standing = {key: old[key] for key in ("gradients", "layers", *self.monitor.norms) if key in old}
-            parts = parts | select(due, {key: parts[key] for key in standing}, standing) | {"accumulation": window}
-        return parts | {"steps": count_step(old["steps"], outcome)}
+        def update_norm(updates: optax.Updates) -> jax.Array:
+            return norm_of(placement.trained(updates, inner_state), self.monitor.axis_name)
+
+        def run() -> Applied:
+            return step_if(ok, optimize, inner_state, update_norm if "updates" in self.watch else None)
+
+        return only_when_due(batch, run, inner_state)
+
+    def in_inner_types(self, tree: chex.ArrayTree) -> chex.ArrayTree:
+        """Unscaled gradients would flush to zero in float16."""
+        return map_measured(widen, tree) if self.scaling else tree
+
+    def watched_params(
+        self, params: optax.Params | None, counted: chex.ArrayTree, inner_state: optax.OptState
+    ) -> optax.Params | None:
+        if params is None or "params" not in self.watch:
+            return None
+        params = placement.trained(params, inner_state)
+        return params if self.mask is None else without_frozen(params, counted)
 
 
-def _is_finite(value: Any) -> jax.Array:
-    return jnp.isfinite(0.0 if value is None else value)
+def _across_devices(
+    value: chex.Numeric | None, weight: jax.Array | None, axis_name: AxisName
+) -> tuple[jax.Array | None, jax.Array | None]:
+    """The mean loss and weight of all devices, so that all of them decide alike."""
+    if value is not None:
+        as_scalar("value", value)
+    if not (axes := all_axes(axis_name)):
+        return value, weight  # type: ignore[return-value]
+    share = 1 / lax.axis_size(axes)
+    if weight is not None:
+        total = lax.psum(weight, axes)
+        share, weight = weight / jnp.where(total == 0, 1, total), total * share
+    if value is None:
+        return None, weight
+    return lax.psum(jnp.where(share == 0, 0, widen(value) * share), axes), weight
+
+
+def _first_that_holds(*cases: tuple[jax.Array | bool, Outcome]) -> jax.Array:
+    outcome = jnp.asarray(Outcome.APPLIED.value, jnp.int32)
+    for holds, code in reversed(cases):
+        outcome = jnp.where(holds, code.value, outcome)
+    return outcome
+
+
+def _final_outcome(verdict: Verdict, applied: Applied, old_state: optax.OptState) -> jax.Array:
+    """The verdict, unless the optimizer failed on a good batch or held its step back."""
+    failed = applied.update_norm is not None and ~jnp.isfinite(applied.update_norm)
+    own = _first_that_holds(
+        (failed, Outcome.NON_FINITE_UPDATE),
+        (placement.held_back(old_state, applied.inner_state), Outcome.ACCUMULATING),
+    )
+    return jnp.where(verdict.outcome == Outcome.APPLIED.value, own, verdict.outcome)
 
 
 def guard(
-    inner: optax.GradientTransformation | optax.MultiSteps,
+    inner: Optimizer,
     *,
-    max_grad_norm: Any = None,
+    max_grad_norm: MaxNorm | None = None,
     scaler: GradScaler | None = None,
     accumulate: int = 1,
     history: NormHistory | None = NormHistory(),
     on_spike: str = "record",
-    layers: bool | dict[str, Any] = False,
+    layers: LayerOptions = False,
     watch: Iterable[str] = (),
-    mask: Any = None,
-    axis_name: Any = None,
+    mask: Mask = None,
+    axis_name: AxisName = None,
     name: str = "grads",
 ) -> optax.GradientTransformationExtraArgs:
     """Wraps an optimizer so that it sees only unscaled, clipped, finite gradients.
@@ -182,7 +205,8 @@ def guard(
       max_grad_norm: the global norm to clip to: a number, a traced value, or a schedule
         of the applied steps.
       scaler: scales the loss for float16. Take gradients with `jaxstats.value_and_grad`.
-      accumulate: judges, clips and applies the mean of this many calls.
+      accumulate: judges, clips and applies the mean of this many calls. Where they differ
+        in size, pass each one's tokens or samples as `tx.update(..., weight=n)`.
       history: how to find spikes; None keeps no history.
       on_spike: "record", "skip", or "clip" to the spike threshold.
       layers: True, or the options of `layer_stats` in a dict, adds per-layer rows.
@@ -205,10 +229,20 @@ def guard(
     require(isinstance(watch, Iterable), "watch", watch, "a tuple of 'updates' and 'params'")
     watch = (watch,) if isinstance(watch, str) else tuple(watch)
     for watched in watch:
-        check_choice("watch", watched, tuple(_WATCHED))
-    clips = max_grad_norm is not None or on_spike == "clip"
-    norms = ("clipped_norm",) * clips + tuple(_WATCHED[watched] for watched in watch)
-    monitor = Monitor(name, max_grad_norm, history, grouping_of(layers), axis_name, norms)
-    scaler = scaler if scaler and scaler.enabled else None
-    stages = _Guard(with_extra_args("inner", inner), monitor, scaler, int(accumulate), on_spike, mask)
+        check_choice("watch", watched, ("updates", "params"))
+
+    accumulation = Accumulation(int(accumulate)) if accumulate > 1 else None
+    scaling = Scaling(scaler) if scaler and scaler.enabled else None
+    spikes = None if history is None else History(history)
+    cap = None if max_grad_norm is None else Cap(max_grad_norm)
+    options = [
+        *(accumulation, scaling, spikes, cap),
+        ScaleUsed(scaling.scaler) if scaling else None,
+        ClippedNorm() if cap or on_spike == "clip" else None,
+        UpdateNorm() if "updates" in watch else None,
+        ParamNorm(axis_name) if "params" in watch else None,
+    ]
+    monitor = Monitor(name, axis_name, Layers.from_options(layers), options)
+    optimizer = with_extra_args("inner", inner)
+    stages = _Guard(optimizer, monitor, accumulation, scaling, spikes, cap, on_spike, watch, mask)
     return optax.GradientTransformationExtraArgs(stages.init, stages.update)

@@ -1,77 +1,116 @@
 """Running the wrapped optimizer so that a skipped step leaves no trace."""
 
+import warnings
 from collections.abc import Callable
-from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 import optax
-from jax.extend.core import Literal
+from jax import lax
 
 from jaxstats._core.checks import is_traced, require
-from jaxstats._core.leaves import select
+from jaxstats._core.leaves import is_measured, select, wide_dtype, zeros_like
+from jaxstats._core.tape import Tape, Values
+from jaxstats._optim.step import Applied
+
+Optimizer = optax.GradientTransformation | optax.MultiSteps
+Result = tuple[optax.Updates, optax.OptState]
+Norm = Callable[[optax.Updates], jax.Array]
 
 
-def with_extra_args(name: str, tx: Any) -> optax.GradientTransformationExtraArgs:
-    """Like optax's `with_extra_args_support`, which would hide the arguments from a MultiSteps."""
+def with_extra_args(name: str, tx: Optimizer) -> optax.GradientTransformationExtraArgs:
+    """Like optax's `with_extra_args_support`, which would hide them from a MultiSteps."""
     ok = callable(getattr(tx, "init", None)) and callable(getattr(tx, "update", None))
-    require(ok, name, tx, "an optax transformation", "Call the function that makes it, as in optax.adam(1e-3).")
+    hint = "Call the function that makes it, as in optax.adam(1e-3)."
+    require(ok, name, tx, "an optax transformation", hint)
     if isinstance(getattr(tx.update, "__self__", None), optax.MultiSteps):
         return optax.GradientTransformationExtraArgs(tx.init, tx.update)
     return optax.with_extra_args_support(tx)
 
 
-def _zeros_like(x: Any) -> Any:
-    return x if getattr(x, "dtype", jax.dtypes.float0) == jax.dtypes.float0 else jnp.zeros_like(x)
+def _keep(ok: jax.Array, new: chex.Numeric, old: chex.Numeric) -> chex.Numeric:
+    """One leaf of the state. It keeps its type, unless that would round its updates away."""
+    if is_measured(old) and is_measured(new) and wide_dtype(old) != jnp.result_type(old):
+        before, after = jnp.result_type(old), jnp.result_type(new)
+        if after.itemsize > before.itemsize and not jax.typeof(new).weak_type:
+            warnings.warn(
+                f"The optimizer turns its {before} state into {after}, so the step compiles "
+                f"twice, and lax.scan refuses it. Make the state in {after} from the start: "
+                f"tx.init(optax.tree.cast(params, jnp.{after})).",
+                stacklevel=2,
+            )
+            old = jnp.asarray(old, after)
+    return select(ok, new, old)
 
 
-def keep_if(ok: jax.Array, updates: Any, new_state: Any, old_state: Any) -> tuple[Any, Any]:
-    """The updates and the new state if `ok`; else zeros and the old state."""
-    return select(ok, updates, jax.tree.map(_zeros_like, updates)), select(ok, new_state, old_state)
+def _zero_unless(ok: jax.Array, updates: optax.Updates) -> optax.Updates:
+    return select(ok, updates, jax.tree.map(zeros_like, updates))
 
 
-def step_if(ok: jax.Array, step: Callable[[], tuple[Any, Any]], old_state: Any) -> tuple[Any, Any]:
-    """Equals `keep_if(ok, *step(), old_state)`, at the speed of `step()` alone.
+def _judge(ok: jax.Array, updates: optax.Updates, norm_of: Norm) -> tuple[jax.Array, jax.Array]:
+    norm = jnp.where(ok, norm_of(updates), 0)
+    return ok & jnp.isfinite(norm), norm
 
-    Selecting afterwards makes XLA copy the whole old state, because the updates still need the
-    unselected moments, and a `cond` writes out the updates and stops all fusion. So `step` is
-    traced and replayed with each new state array selected *where it is defined*: the updates
-    then read the selected array, and the old one can be overwritten in place.
+
+def _run(tape: Tape[Result]) -> Values:
+    values = dict(tape.constants)
+    for operation in tape.operations:
+        values |= operation.run(values)
+    return values
+
+
+def _run_in_place(tape: Tape[Result], ok: jax.Array, old_state: optax.OptState, trial: Values | None) -> Result:
+    """Runs the tape, and selects each new array of the state *where it is defined*.
+
+    Selecting afterwards makes XLA copy the whole old state, because the updates still
+    need the unselected moments, and a `cond` writes out the updates and stops all
+    fusion. This way the updates read the selected array, and the old one is overwritten.
+
+    After a `trial` run, only elementwise operations are repeated, since keeping their
+    results would take a copy of the state. All others, such as matrix products and
+    callbacks, give what they gave then.
     """
-    if not is_traced(ok):
-        return keep_if(ok, *step(), old_state)
+    slots, structure = jax.tree.flatten(tape.slots[1])
+    olds = structure.flatten_up_to(old_state)
+    places = {slot: i for i, slot in enumerate(slots)}
+    kept: dict[int, chex.Numeric] = {}
 
-    outputs: list[Any] = []
-    structure: Any = None
+    values = dict(tape.constants)
+    if trial is not None:
+        # Or XLA would see that the two runs are the same, and keep the first's arrays.
+        arrays = {slot: x for slot, x in values.items() if is_traced(x) and jnp.ndim(x)}
+        values |= {slot: lax.optimization_barrier(x) for slot, x in arrays.items()}
+    for operation in tape.operations:
+        if trial is None or operation.is_elementwise:
+            values |= operation.run(values)
+        else:
+            values |= {slot: trial[slot] for slot in operation.outputs}
+        for slot in places.keys() & operation.outputs:
+            i = places[slot]
+            kept[i] = _keep(ok, values[slot], olds[i])
+            if jax.typeof(kept[i]) == jax.typeof(values[slot]):
+                values[slot] = kept[i]
 
-    def traced_outputs() -> list[Any]:
-        nonlocal outputs, structure
-        outputs, structure = jax.tree.flatten(step())
-        return [x for x in outputs if is_traced(x)]
+    state = [kept[i] if i in kept else _keep(ok, values[slot], olds[i]) for i, slot in enumerate(slots)]
+    return tape.result(values)[0], structure.unflatten(state)
 
-    closed = jax.make_jaxpr(traced_outputs)()
-    variables = dict(zip((i for i, x in enumerate(outputs) if is_traced(x)), closed.jaxpr.outvars, strict=True))
-    olds = structure.children()[1].flatten_up_to(old_state)
-    first = len(outputs) - len(olds)
-    places = {var: i for i, var in variables.items() if i >= first and not isinstance(var, Literal)}
-    values = dict(zip(closed.jaxpr.constvars, closed.consts, strict=True))
-    selected = set()
 
-    def read(var: Any) -> Any:
-        return var.val if isinstance(var, Literal) else values[var]
+def step_if(ok: jax.Array, step: Callable[[], Result], old_state: optax.OptState, norm_of: Norm | None) -> Applied:
+    """What `step` gives if `ok`; else zero updates, and the old state.
 
-    for eqn in closed.jaxpr.eqns:
-        with eqn.ctx.manager:
-            results = eqn.primitive.bind(*map(read, eqn.invars), **eqn.primitive.get_bind_params(eqn.params))
-        for var, result in zip(eqn.outvars, results if eqn.primitive.multiple_results else [results], strict=True):
-            values[var] = result
-            if var in places and jax.typeof(kept := select(ok, result, olds[places[var] - first])) == var.aval:
-                values[var] = kept
-                selected.add(places[var])
-
-    leaves = [read(variables[i]) if i in variables else x for i, x in enumerate(outputs)]
-    leaves[first:] = [
-        x if i in selected else select(ok, x, olds[i - first]) for i, x in enumerate(leaves) if i >= first
-    ]
-    updates, state = structure.unflatten(leaves)
-    return keep_if(ok, updates, (), ())[0], state
+    With `norm_of`, the updates are measured first, and must be finite too.
+    """
+    norm = None
+    if is_traced(ok):
+        tape, trial = Tape(step), None
+        if norm_of:
+            trial = _run(tape)
+            ok, norm = _judge(ok, tape.result(trial)[0], norm_of)
+        updates, state = _run_in_place(tape, ok, old_state, trial)
+    else:
+        updates, state = step()
+        if norm_of:
+            ok, norm = _judge(ok, updates, norm_of)
+        state = jax.tree.map(lambda new, old: _keep(ok, new, old), state, old_state)
+    return Applied(_zero_unless(ok, updates), state, norm)

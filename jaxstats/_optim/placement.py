@@ -1,51 +1,78 @@
-"""Finding guards and trackers in an optimizer state, and judging where they stand."""
+"""Finding guards and trackers in an optimizer state, and what stands around them."""
 
 from collections import OrderedDict
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import chex
 import jax
+import jax.numpy as jnp
 import optax
 
 from jaxstats._core.leaves import unbox
-from jaxstats._optim.state import GuardState, Parts, TrackState
+from jaxstats._optim.scaling import Scaling
+from jaxstats._optim.state import GuardState, Stored, TrackState
 
+_KEEPS_NAN = "inside optax.MultiSteps, which keeps a NaN for good (use accumulate=k)"
 _SEES_A_PART = "inside optax.masked or optax.partition, so the other gradients would stay scaled"
-_WRAPPERS = {
-    optax.MultiStepsState: "inside optax.MultiSteps, which keeps a NaN for good (use accumulate=k)",
+_HARMFUL = {
+    optax.MultiStepsState: _KEEPS_NAN,
     optax.MaskedState: _SEES_A_PART,
+    optax.PartitionState: _SEES_A_PART,
     optax.ApplyIfFiniteState: "inside optax.apply_if_finite, which hides overflows from it",
     GuardState: "inside another guard, which would measure scaled gradients",
+}
+# The wrappers of optax that make no use of gradients but to hand all of them on.
+_HARMLESS = {
+    "ConditionallyMaskState",
+    "InjectHyperparamsState",
+    "InjectStatefulHyperparamsState",
+    "LookaheadState",
+    "ScheduleFreeState",
+    "SplitRealAndImaginaryState",
 }
 _LINE_SEARCHES = (optax.ScaleByBacktrackingLinesearchState, optax.ScaleByZoomLinesearchState)
 
 
 class Found(NamedTuple):
     name: str
-    parts: Parts
+    stored: Stored
     is_guard: bool
-    misplaced: str  # Why a scaler could not work here, if it could not.
+    obstacles: tuple[str, ...]  # Why a scaler could not work here, outermost first.
 
 
-def _nodes(node: Any, misplaced: str = "") -> Iterator[tuple[Any, str]]:
-    yield node, misplaced
-    is_chain = type(node) in (tuple, OrderedDict)
-    for i, child in enumerate(jax.tree.leaves(node, is_leaf=lambda x: x is not node)):
+def _obstacle(parent: object, place: int) -> str | None:
+    """Why a scaler could not work in this child of `parent`, if it could not."""
+    kind = type(parent)
+    if kind in _HARMFUL:
+        return _HARMFUL[kind]
+    if kind in (tuple, OrderedDict) and place:
+        return "after another link of a chain, which would see scaled gradients"
+    # A type from elsewhere may well be no wrapper, but a training state.
+    if kind.__module__.startswith("optax.") and kind.__name__ not in _HARMLESS:
+        return f"inside optax's {kind.__name__}, whose wrapper may use scaled gradients"
+    return None
+
+
+def _nodes(node: object, obstacles: tuple[str, ...] = ()) -> Iterator[tuple[object, tuple[str, ...]]]:
+    yield node, obstacles
+    children = jax.tree.leaves(node, is_leaf=lambda x: x is not node)
+    for place, child in enumerate(children):
         if child is not node and not isinstance(child, jax.Array):
-            late = "after another link of a chain, which would see scaled gradients" if is_chain and i else ""
-            yield from _nodes(child, misplaced or _WRAPPERS.get(type(node), late))
+            obstacle = _obstacle(node, place)
+            yield from _nodes(child, (*obstacles, obstacle) if obstacle else obstacles)
 
 
-def find_all(opt_state: Any) -> list[Found]:
+def find_all(opt_state: optax.OptState) -> list[Found]:
     return [
-        Found(name, unbox(parts), isinstance(node, GuardState), misplaced)
-        for node, misplaced in _nodes(opt_state)
+        Found(name, unbox(stored), isinstance(node, GuardState), obstacles)
+        for node, obstacles in _nodes(opt_state)
         if isinstance(node, (GuardState, TrackState))
-        for name, parts in node.monitors.items()
+        for name, stored in node.monitors.items()
     ]
 
 
-def nothing_found(what: str, opt_state: Any) -> ValueError:
+def nothing_found(what: str, opt_state: optax.OptState) -> ValueError:
     if callable(getattr(opt_state, "init", None)):
         return ValueError("Got the transformation itself. Pass its state, from tx.init(params) or tx.update(...).")
     return ValueError(
@@ -54,16 +81,53 @@ def nothing_found(what: str, opt_state: Any) -> ValueError:
     )
 
 
-def find_guards(opt_state: Any) -> list[Found]:
+def find_guards(opt_state: optax.OptState) -> list[Found]:
     guards = [found for found in find_all(opt_state) if found.is_guard]
     if not guards:
         raise nothing_found("guard", opt_state)
     return guards
 
 
-def check_inner(inner_state: Any, has_scaler: bool) -> None:
+def find_scaler(opt_state: optax.OptState) -> Stored:
+    """The state of the guard with a scaler; empty without one. Refuses misplaced guards."""
+    guards = find_guards(opt_state)
+    scaling = [guard for guard in guards if Scaling.key in guard.stored]
+    if len(scaling) > 1:
+        names = [guard.name for guard in scaling]
+        raise ValueError(f"One loss cannot have the scales of {names}. Put one guard with a scaler around them all.")
+    for guard in guards:
+        for obstacle in guard.obstacles:
+            if Scaling.key in guard.stored or obstacle == guard.obstacles[0] == _KEEPS_NAN:
+                raise ValueError(f"The guard {guard.name!r} stands {obstacle}. Wrap the whole optimizer in it.")
+    return scaling[0].stored if scaling else {}
+
+
+def check_inner(inner_state: optax.OptState, has_scaler: bool) -> None:
     """Refuses an optimizer that cannot work inside a guard."""
-    if any("scaler" in found.parts for found in find_all(inner_state)):
+    if any(Scaling.key in found.stored for found in find_all(inner_state)):
         raise ValueError("A guard with a scaler stands inside another guard. Give the scaler to the outer one.")
     if has_scaler and any(isinstance(node, _LINE_SEARCHES) for node, _ in _nodes(inner_state)):
         raise ValueError("A line search takes gradients of its own, which a scaler cannot check. Use scaler=None.")
+
+
+def trained(tree: chex.ArrayTree, inner_state: optax.OptState) -> chex.ArrayTree:
+    """Of parameters or their updates, the copy that gradients belong to."""
+    if isinstance(tree, optax.LookaheadParams) and any(
+        isinstance(node, optax.LookaheadState) for node, _ in _nodes(inner_state)
+    ):
+        return tree.fast
+    return tree
+
+
+def held_back(old_state: optax.OptState, new_state: optax.OptState) -> jax.Array | bool:
+    """Whether a MultiSteps over all the parameters gave zeros between its steps."""
+
+    def steps(state: optax.OptState) -> list[jax.Array]:
+        return [
+            node.gradient_step
+            for node, obstacles in _nodes(state)
+            if isinstance(node, optax.MultiStepsState) and _SEES_A_PART not in obstacles
+        ]
+
+    before, after = steps(old_state), steps(new_state)
+    return bool(before) and (jnp.stack(before) == jnp.stack(after)).any()

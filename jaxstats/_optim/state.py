@@ -1,17 +1,21 @@
-"""The state of a guard or tracker. Checkpoints hold it, so every name here is a stored format."""
+"""The state of a guard or tracker. Checkpoints hold it, so every name is a format."""
 
 import enum
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
+import chex
 import jax
 import jax.numpy as jnp
-
-from jaxstats._core.count import increment
+import numpy as np
+import optax
+from jax import lax
 
 STALL_STREAK = 10
 
-# An option that is off has no entry, so options added later leave old checkpoints loadable.
-Parts = dict[str, Any]
+# Each part's state under its key. An option that is off has no entry, so options that
+# are added later leave old checkpoints loadable.
+Stored = dict[str, chex.ArrayTree]
+Codes = TypeVar("Codes", jax.Array, np.ndarray, int)
 
 
 class Outcome(enum.IntEnum):
@@ -26,52 +30,63 @@ class Outcome(enum.IntEnum):
     SPIKE = 6
 
 
-def outcome_name(code: Any) -> str:
+def outcome_name(code: int) -> str:
     return Outcome(int(code)).name.lower().replace("_", " ").replace("non ", "non-")
 
 
-def is_non_finite(outcome: Any) -> Any:
-    """Whether a step was skipped for a NaN or infinity that a lower loss scale will not mend."""
-    return (outcome >= Outcome.NON_FINITE_GRADIENT.value) & (outcome <= Outcome.NON_FINITE_UPDATE.value)
+def is_non_finite(outcome: Codes) -> Codes:
+    """Whether a step was skipped for a NaN or infinity that no lower scale will mend."""
+    return (
+        (outcome == Outcome.NON_FINITE_GRADIENT.value)
+        | (outcome == Outcome.NON_FINITE_LOSS.value)
+        | (outcome == Outcome.NON_FINITE_UPDATE.value)
+    )
+
+
+def is_skipped(outcome: Codes) -> Codes:
+    passing = (outcome == Outcome.OVERFLOW.value) | (outcome == Outcome.SPIKE.value)
+    return passing | is_non_finite(outcome)
 
 
 class GuardState(NamedTuple):
-    """The wrapped optimizer's state, and under the guard's name everything that it remembers."""
+    """The wrapped optimizer's state and, under the guard's name, all it remembers."""
 
-    inner_state: Any
-    monitors: dict[str, Parts]
+    inner_state: optax.OptState
+    monitors: dict[str, Stored]
 
 
 class TrackState(NamedTuple):
-    """The state of the tracked clip, and under the tracker's name everything that it remembers."""
+    """The tracked clip's state and, under the tracker's name, all it remembers."""
 
-    inner_state: Any
-    monitors: dict[str, Parts]
+    inner_state: optax.OptState
+    monitors: dict[str, Stored]
 
 
 class StepCounts(NamedTuple):
+    """The counters, and the last outcome.
+
+    Checkpoints have no field for the weight of an open window, and a new one would keep
+    old checkpoints from loading. But the outcome is then known to be ACCUMULATING, so
+    its field is free to hold the bits of minus that weight, which no code resembles.
+    """
+
     calls_seen: jax.Array
     applied_steps: jax.Array
     skipped_steps: jax.Array
     consecutive_skips: jax.Array
-    outcome: jax.Array
+    outcome: jax.Array  # Read it through `last_outcome`.
     stalled: jax.Array
 
+    @property
+    def last_outcome(self) -> jax.Array:
+        return jnp.where(self.outcome < 0, Outcome.ACCUMULATING.value, self.outcome)
 
-def no_steps() -> StepCounts:
-    counters = [jnp.zeros((), jnp.int32) for _ in range(4)]
-    return StepCounts._make([*counters, jnp.asarray(Outcome.ACCUMULATING.value, jnp.int32), jnp.zeros((), bool)])
+    def open_weight(self, calls: jax.Array) -> jax.Array:
+        """The weight of a window after `calls` calls. Unless noted, each weighs 1."""
+        noted = -lax.bitcast_convert_type(self.outcome, jnp.float32)
+        return jnp.where((self.outcome < 0) & (calls > 0), noted, calls)
 
-
-def count_step(steps: StepCounts, outcome: jax.Array) -> StepCounts:
-    applied, skipped = outcome == Outcome.APPLIED.value, outcome >= Outcome.OVERFLOW.value
-    streak = jnp.where(applied, 0, increment(steps.consecutive_skips, skipped))
-    return StepCounts(
-        increment(steps.calls_seen),
-        increment(steps.applied_steps, applied),
-        increment(steps.skipped_steps, skipped),
-        streak,
-        outcome,
-        # Overflows and spikes end by themselves, as the scale falls or the window moves on.
-        jnp.where(applied | skipped, (streak >= STALL_STREAK) & is_non_finite(outcome), steps.stalled),
-    )
+    def with_open_weight(self, weight: jax.Array, calls: jax.Array) -> "StepCounts":
+        bits = lax.bitcast_convert_type(weight, jnp.int32) | np.iinfo(np.int32).min
+        worth_noting = (calls > 0) & (weight != calls)
+        return self._replace(outcome=jnp.where(worth_noting, bits, self.outcome))

@@ -1,17 +1,20 @@
 """Reading a guard or tracker."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from jaxstats._core.display import displayed
 from jaxstats._core.gradients import GradientStats
-from jaxstats._core.history import HistoryReport, report_of
+from jaxstats._core.history import HistoryReport
 from jaxstats._core.scaler import GradScalerStats
+from jaxstats._optim.parts import PARTS
 from jaxstats._optim.placement import find_all, nothing_found
-from jaxstats._optim.state import Outcome, Parts, outcome_name
+from jaxstats._optim.state import Stored, outcome_name
 
 
 @displayed(
@@ -36,6 +39,7 @@ class Telemetry(NamedTuple):
       loss_scale: the scale that this step used.
       scaler: the scale for the next step.
       update_norm, param_norm: of the updates, and of the parameters before them.
+      window_is_clean: under `accumulate`, no call of this window so far had a NaN or infinity.
     """
 
     step_count: jax.Array
@@ -56,35 +60,19 @@ class Telemetry(NamedTuple):
     param_norm: jax.Array | None
     max_grad_norm: jax.Array | None
     spike_threshold: jax.Array | None
+    window_is_clean: jax.Array | None = None
 
 
 @jax.jit
-def _read(parts: Parts) -> Telemetry:
-    steps, history, scaler = parts["steps"], parts.get("history"), parts.get("scaler")
-    record = Telemetry(
-        step_count=steps.calls_seen,
-        applied_steps=steps.applied_steps,
-        skipped_steps=steps.skipped_steps,
-        consecutive_skips=steps.consecutive_skips,
-        applied=steps.outcome == Outcome.APPLIED.value,
-        outcome=steps.outcome,
-        stalled=steps.stalled,
-        is_spike=history and history.is_spike,
-        gradients=parts["gradients"],
-        clipped_norm=parts.get("clipped_norm"),
-        history=history and report_of(history),
-        loss_scale=parts.get("scale_used"),
-        scaler=scaler and GradScalerStats(scaler.loss_scale, scaler.good_streak, jnp.ones_like(steps.stalled)),
-        layers=parts.get("layers"),
-        update_norm=parts.get("update_norm"),
-        param_norm=parts.get("param_norm"),
-        max_grad_norm=parts.get("norm_cap"),
-        spike_threshold=history and history.spike_threshold,
-    )
-    return jax.tree.map(jnp.copy, record)  # The record must outlive a donation of the state.
+def _read(stored: Stored) -> Telemetry:
+    fields: dict[str, chex.ArrayTree | None] = dict.fromkeys(Telemetry._fields)
+    for key, state in stored.items():
+        fields.update(PARTS[key].report(state))
+    # The record must outlive a donation of the state.
+    return jax.tree.map(jnp.copy, Telemetry._make(fields.values()))
 
 
-def telemetry(opt_state: Any, name: str | None = None) -> Telemetry:
+def telemetry(opt_state: optax.OptState, name: str | None = None) -> Telemetry:
     """Reads the guard or tracker in `opt_state`, at any depth; among several, the one called `name`."""
     everything = find_all(opt_state)
     if not everything:
@@ -95,4 +83,4 @@ def telemetry(opt_state: Any, name: str | None = None) -> Telemetry:
             f"name={name!r} matches {len(matches)} of the guards and trackers {[found.name for found in everything]}. "
             "Give each its own name, and pass one of them."
         )
-    return _read({key: part for key, part in matches[0].parts.items() if key != "accumulation"})
+    return _read({key: PARTS[key].shown(x) for key, x in matches[0].stored.items()})

@@ -1,24 +1,27 @@
 """A chain link that measures gradients and changes nothing."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import optax
-from jax import lax
 
+from jaxstats._core.axes import AxisName
 from jaxstats._core.history import NormHistory
+from jaxstats._core.tally import norm_of
+from jaxstats._optim.clipping import Cap, ClippedNorm, MaxNorm
 from jaxstats._optim.inner import with_extra_args
-from jaxstats._optim.monitor import Monitor, grouping_of, store
-from jaxstats._optim.state import Outcome, TrackState, count_step
+from jaxstats._optim.monitor import Monitor
+from jaxstats._optim.spikes import History
+from jaxstats._optim.state import Outcome, TrackState
+from jaxstats._optim.statistics import LayerOptions, Layers
+from jaxstats._optim.step import Batch, Clip, Step
 
 
 def track(
     *,
     clip: optax.GradientTransformation | None = None,
-    max_grad_norm: Any = None,
+    max_grad_norm: MaxNorm | None = None,
     history: NormHistory | None = NormHistory(),
-    layers: bool | dict[str, Any] = False,
-    axis_name: Any = None,
+    layers: LayerOptions = False,
+    axis_name: AxisName = None,
     name: str = "grads",
 ) -> optax.GradientTransformationExtraArgs:
     """Measures what passes through its place in a chain; `telemetry` reads the figures.
@@ -35,19 +38,29 @@ def track(
     >>> float(telemetry(state).gradients.global_norm)
     5.0
     """
-    norms = () if clip is None else ("clipped_norm",)
-    monitor = Monitor(name, max_grad_norm, history, grouping_of(layers), axis_name, norms)
+    cap = None if max_grad_norm is None else Cap(max_grad_norm)
+    spikes = None if history is None else History(history, checks_clipping=True)
+    options = [cap, spikes, None if clip is None else ClippedNorm()]
+    monitor = Monitor(name, axis_name, Layers.from_options(layers), options)
     inner = with_extra_args("clip", optax.identity() if clip is None else clip)
 
     def init(params: optax.Params) -> TrackState:
-        return TrackState(inner.init(params), {name: monitor.init(params)})
+        return TrackState(inner.init(params), monitor.init(params))
 
-    def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, TrackState]:
-        parts, _ = monitor.observe(monitor.open(state, TrackState), grads, grads)
-        grads, inner_state = inner.update(grads, state.inner_state, params, **extra)
-        clipped, cap = None if clip is None else monitor.norm(grads), lax.stop_gradient(monitor.cap(parts))
-        steps = count_step(parts["steps"], jnp.asarray(Outcome.APPLIED.value, jnp.int32))
-        parts = store(monitor.remember(parts, True, clipped, cap), clipped_norm=clipped, norm_cap=cap, steps=steps)
-        return grads, TrackState(inner_state, {name: parts})
+    def update(
+        grads: optax.Updates, state: TrackState, params: optax.Params | None = None, **extra: object
+    ) -> tuple[optax.Updates, TrackState]:
+        stored = monitor.open(state, TrackState)
+        one = jnp.ones((), jnp.float32)
+        batch = Batch(grads, loss=None, scale=one, unscale=one)
+        measurement = monitor.measure(stored, batch, grads)
+        updates, inner_state = inner.update(grads, state.inner_state, params, **extra)
+        clipping = Clip(
+            cap=cap.current(stored) if cap else None,
+            norm=None if clip is None else norm_of(updates, axis_name),
+        )
+        outcome = jnp.asarray(Outcome.APPLIED.value, jnp.int32)
+        step = Step(batch, measurement, clipping, outcome)
+        return updates, TrackState(inner_state, monitor.record(stored, step))
 
     return optax.GradientTransformationExtraArgs(init, update)

@@ -5,14 +5,14 @@ import optax
 import pytest
 
 import jaxstats as js
-from jaxstats._core import passes, tally
+from jaxstats._core import accelerator, cpu, tally
 from tests.helpers import INF, NAN, assert_close
 
 LARGEST = float(np.finfo(np.float32).max)
 PATHS = {
-    "cpu": lambda *args: passes.on_cpu(*args[:3], partitioned=False),
-    "partitioned cpu": lambda *args: passes.on_cpu(*args[:3], partitioned=True),
-    "accelerator": lambda *args: passes.on_accelerator(*args[:3]),
+    "cpu": lambda *args: cpu.on_cpu(*args[:3], partitioned=False),
+    "partitioned cpu": lambda *args: cpu.on_cpu(*args[:3], partitioned=True),
+    "accelerator": lambda *args: accelerator.on_accelerator(*args[:3], norm_only=args[4]),
 }
 
 

@@ -1,0 +1,131 @@
+"""One pass over a list of arrays, shaped for XLA's GPU compiler.
+
+That compiler fuses up to eight reductions of one array into a kernel, but gives each
+reduction of a *whole* array a second kernel of its own. So a leaf is reduced along some
+axes only, and the partial results of alike leaves are finished together. Nothing large
+is reshaped or joined: either would read it twice, and gather it if it is sharded.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+from jaxstats._core import kernels
+from jaxstats._core.axes import replicated
+from jaxstats._core.kernels import Pass
+
+# How many elements one partial result covers. Fewer would take too much memory, and
+# more would overflow the 16 bits in which each kind of flaw is counted.
+_MIN_WIDTH, _GOOD_WIDTH, _MAX_WIDTH = 128, 512, 2**16 - 1
+
+
+class _Partials(NamedTuple):
+    """The columns of a `Pass`, each an array that is yet to be reduced to its rows."""
+
+    sums: list[jax.Array]
+    peaks: list[jax.Array]
+    flaws: list[jax.Array]  # If there is only one, its high half counts the NaNs.
+
+
+def _first_axes(x: jax.Array, rows: int) -> tuple[int, ...]:
+    """The run of axes to reduce first; all but that of the rows if none fits."""
+    axes = tuple(range(rows > 1, x.ndim))
+    lengths = range(1, len(axes) + 1)
+    runs = [axes[-n:] for n in lengths] + [axes[:n] for n in lengths]
+    # Devices would have to exchange the partial results of an axis that is split.
+    split = {i for i, names in enumerate(jax.typeof(x).sharding.spec) if names}
+    for least in (_GOOD_WIDTH, _MIN_WIDTH):
+        for run in runs:
+            width = math.prod(x.shape[i] for i in run)
+            if least <= width <= _MAX_WIDTH and split.isdisjoint(run):
+                return run
+    return axes
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _start(x: jax.Array, rows: int, dtype: DTypeLike, norm_only: bool) -> _Partials:
+    x, axes = kernels.as_real(x, dtype), _first_axes(x, rows)
+    if norm_only:
+        # Left in, a NaN or an infinity shows in the sums, and needs no count.
+        squares = kernels.summands(x, x != 0)[::2]
+        return _Partials([y.sum(axes) for y in squares], [], [])
+
+    finite = jnp.isfinite(x)
+    flaws = [jnp.isinf(x).astype(jnp.uint32), jnp.isnan(x).astype(jnp.uint32)]
+    if math.prod(x.shape[i] for i in axes) <= _MAX_WIDTH:
+        flaws = [flaws[0] | (flaws[1] << 16)]  # A ninth reduction would read x again.
+    return _Partials(
+        sums=[y.sum(axes) for y in kernels.summands(x, finite)],
+        peaks=[jnp.where(finite, y, -jnp.inf).max(axes) for y in (x, -x)],
+        flaws=[y.sum(axes, dtype=jnp.uint32) for y in flaws],
+    )
+
+
+def _stack(columns: Sequence[Sequence[jax.Array]]) -> jax.Array:
+    """Gives the shape (arrays, columns, ...) with one concatenation."""
+    flat = [lax.expand_dims(column, [0]) for own in columns for column in own]
+    joined = lax.concatenate(flat, 0)
+    return joined.reshape(len(columns), -1, *joined.shape[1:])
+
+
+def _finish(partials: Sequence[_Partials], rows: int) -> Pass:
+    """Reduces alike partial results to `rows` rows for each of their arrays."""
+
+    def to_rows(stacked: jax.Array, reduce: kernels.Reduction) -> jax.Array:
+        found = replicated(reduce(stacked, tuple(range(2 + (rows > 1), stacked.ndim))))
+        return jnp.moveaxis(found, 1, -1).reshape(-1, stacked.shape[1])
+
+    sums = to_rows(_stack([own.sums for own in partials]), jnp.sum)
+    if not partials[0].peaks:
+        return _from_squares(sums)
+    peaks = to_rows(_stack([own.peaks for own in partials]), jnp.max)
+    flaws = _stack([own.flaws for own in partials])
+    halves = [flaws & 0xFFFF, flaws >> 16] if flaws.shape[1] == 1 else [flaws]
+    count = functools.partial(jnp.sum, dtype=jnp.uint32)
+    return Pass(sums, peaks, jnp.concatenate([to_rows(x, count) for x in halves], 1))
+
+
+def _from_squares(squares: jax.Array) -> Pass:
+    """A pass that is right only about the norm, and whether there are flaws."""
+    plain, shrunk, magnified = jnp.unstack(squares, axis=1)
+    zero = jnp.zeros_like(plain)
+    return Pass(
+        sums=jnp.stack([plain, zero, shrunk, zero, magnified], 1),
+        peaks=jnp.stack([zero, zero], 1),
+        flaws=jnp.stack([jnp.isinf(shrunk), jnp.isnan(shrunk)], 1).astype(jnp.uint32),
+    )
+
+
+def on_accelerator(
+    arrays: Sequence[jax.Array], rows: Sequence[int], dtype: DTypeLike, norm_only: bool
+) -> Pass:
+    """Reads each array once, and has no `cond`, which may wait for the host."""
+
+    def kind(i: int) -> object:
+        """Alike vectors, such as biases, become the rows of one matrix."""
+        x = arrays[i]
+        is_vector = rows[i] == 1 and x.ndim <= 1 and x.size <= _MAX_WIDTH
+        return jax.typeof(x) if is_vector else i
+
+    bundles = kernels.group(range(len(arrays)), kind)
+    bundle_rows = [sum(rows[i] for i in bundle) for bundle in bundles]
+    partials = []
+    for bundle, n in zip(bundles, bundle_rows, strict=True):
+        members = [arrays[i] for i in bundle]
+        x = jnp.stack(members) if len(members) > 1 else members[0]
+        # Without the barrier, XLA merges the two stages into whole reductions again.
+        partials.append(lax.optimization_barrier(_start(x, n, dtype, norm_only)))
+
+    def partial_types(i: int) -> object:
+        return bundle_rows[i], *map(jax.typeof, jax.tree.leaves(partials[i]))
+
+    groups = kernels.group(range(len(bundles)), partial_types)
+    found = [_finish([partials[i] for i in g], bundle_rows[g[0]]) for g in groups]
+    order = [i for group in groups for bundle in group for i in bundles[bundle]]
+    return kernels.in_order(kernels.join(found), order, rows)

@@ -1,0 +1,98 @@
+"""The CPU's passes over one array.
+
+A *quick* pass is right only for finite values of moderate size; a *careful* one is
+always right. Each comes *fused*, shaped for XLA's CPU backend, and *plain*, for arrays
+that the compiler may partition.
+"""
+
+import functools
+from collections.abc import Callable
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import DTypeLike
+
+from jaxstats._core.kernels import Pass, as_real, multipliers, summands
+
+# One accumulator adds at most this many values, which bounds its rounding error.
+_BLOCK = 4096
+
+
+def _over_rows(x: jax.Array, rows: int, *reductions: Callable[..., jax.Array]) -> jax.Array:
+    axes = tuple(range(rows > 1, x.ndim))
+    return jnp.stack([reduce(axes) for reduce in reductions], -1).reshape(rows, -1)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def plain_quick(x: jax.Array, rows: int, dtype: DTypeLike) -> Pass:
+    x = as_real(x, dtype)
+    # -max(-x) shares its all-reduce with max(x); a minimum would need one of its own.
+    return Pass(_over_rows(x, rows, jnp.square(x).sum, x.sum), _over_rows(x, rows, x.max, (-x).max))
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def plain_careful(x: jax.Array, rows: int, dtype: DTypeLike) -> Pass:
+    x = as_real(x, dtype)
+    finite = jnp.isfinite(x)
+    return Pass(
+        _over_rows(x, rows, *(y.sum for y in summands(x, finite))),
+        _over_rows(x, rows, *(jnp.where(finite, y, -jnp.inf).max for y in (x, -x))),
+        _over_rows(x, rows, *(functools.partial(y.sum, dtype=jnp.uint32) for y in (jnp.isinf(x), jnp.isnan(x)))),
+    )
+
+
+def _flip_negatives(bits: chex.Array) -> chex.Array:
+    """Turns the bits of floats into integers of the same order, and back."""
+    return bits ^ ((bits >> (8 * bits.dtype.itemsize - 1)) & np.iinfo(bits.dtype).max)
+
+
+def _blocks(x: jax.Array) -> list[jax.Array]:
+    """Cuts each row into blocks, as one or two arrays of shape (rows, blocks, 1, width)."""
+    rows, size = x.shape
+    width = next(w for w in range(min(size, _BLOCK), 0, -1) if size % w == 0)
+    if width >= min(size, _BLOCK // 8):
+        return [x.reshape(rows, -1, 1, width)]
+    whole = size - size % _BLOCK
+    return [x[:, :whole].reshape(rows, -1, 1, _BLOCK), x[:, whole:].reshape(rows, 1, 1, -1)]
+
+
+def _reduce_blocks(x: jax.Array, careful: bool) -> tuple[jax.Array, ...]:
+    """One variadic reduce, which reads memory once and writes out no intermediate.
+
+    XLA's CPU backend vectorises such a reduce only if it has a single float addition and no
+    float maximum. So the sums take turns along a broadcast *channel* axis, each reading
+    the block from the cache, and the extremes are compared as integers.
+    """
+    integer = np.dtype(f"int{8 * x.dtype.itemsize}")
+    lowest = integer.type(np.iinfo(integer).min)
+    channel = lax.broadcasted_iota(integer, (1, 1, 5 if careful else 2, 1), 2)
+    odd = channel & 1
+    order = _flip_negatives(lax.bitcast_convert_type(x, integer)) ^ -odd
+    flaws = []
+    if careful:
+        finite = jnp.isfinite(x)
+        flaws = [jnp.where(odd == 0, jnp.isinf(x), jnp.isnan(x)).astype(jnp.uint32)]
+        order = jnp.where(finite, order, _flip_negatives(np.array(-np.inf, x.dtype).view(integer)))
+        x = jnp.where(finite, x, 0) * multipliers(x.dtype).reshape(channel.shape)
+    operands = (x * jnp.where(odd == 0, x, 1), order, *flaws)
+    starts = (x.dtype.type(0), lowest, np.uint32(0))[: len(operands)]
+    merges = (lax.add, lax.max, lax.add)
+    return lax.reduce(
+        operands, starts, lambda a, b: tuple(f(p, q) for f, p, q in zip(merges, a, b, strict=False)), (3,)
+    )
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def block_partials(x: jax.Array, rows: int, dtype: DTypeLike, careful: bool) -> list[jax.Array]:
+    """The fused pass, as arrays of shape (rows, blocks, channels) for `finish_partials`."""
+    parts = [_reduce_blocks(as_real(block, dtype), careful) for block in _blocks(x.reshape(rows, -1))]
+    return [lax.concatenate(columns, 1) for columns in zip(*parts, strict=True)]
+
+
+@jax.jit
+def finish_partials(sums: jax.Array, order: jax.Array, flaws: jax.Array | None = None) -> Pass:
+    peaks = lax.bitcast_convert_type(_flip_negatives(order.max(1)[:, :2]), sums.dtype)
+    return Pass(sums.sum(1), peaks, None if flaws is None else flaws.sum(1, dtype=jnp.uint32)[:, :2])

@@ -1,0 +1,15 @@
+"""How a part of jaxstats declares what it logs."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+
+class Quantity(NamedTuple):
+    name: str
+    description: str
+    unit: str | None = None
+    higher_is_better: bool | None = None
+
+
+# By group and then by attribute. Run logs store the ids, which are "group/attribute".
+Catalog = Mapping[str, Mapping[str, Quantity]]

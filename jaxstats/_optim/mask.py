@@ -1,0 +1,39 @@
+"""Leaving frozen leaves out of what is measured and clipped."""
+
+from collections.abc import Callable
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxstats._core.leaves import map_measured
+
+Mask = chex.ArrayTree | bool | Callable[[chex.ArrayTree], chex.ArrayTree] | None
+
+
+def counted_leaves(mask: Mask, tree: chex.ArrayTree) -> chex.ArrayTree:
+    """Spreads an optax mask to one flag for each leaf of `tree`."""
+    # optax.tree.map_params calls init on a placeholder, which has no leaves at all.
+    if mask is None or not jax.tree.leaves(tree):
+        mask = True
+    # A callable tree of flags, such as an Equinox module, is a mask and not a function.
+    if callable(mask) and all(map(callable, jax.tree.leaves(mask))):
+        mask = mask(tree)
+
+    def spread(flag: bool, subtree: chex.ArrayTree) -> chex.ArrayTree:
+        return jax.tree.map(lambda _: bool(flag), subtree)
+
+    try:
+        return jax.tree.map(spread, mask, tree)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"mask must be a tree of fixed booleans that is a prefix of the parameters. {error}") from None
+
+
+def without_frozen(tree: chex.ArrayTree, counted: chex.ArrayTree) -> chex.ArrayTree:
+    """Empties the frozen leaves, so that they keep their rows and add nothing to them."""
+
+    def empty_unless(leaf: chex.Numeric, is_counted: bool) -> chex.Numeric:
+        return leaf if is_counted else np.zeros(0, jnp.result_type(leaf))
+
+    return map_measured(empty_unless, tree, counted)

@@ -1,0 +1,27 @@
+"""Every kind of part, in the order in which their values are logged."""
+
+from typing import Any
+
+from jaxstats._optim.accumulation import Accumulation
+from jaxstats._optim.clipping import Cap, ClippedNorm
+from jaxstats._optim.counters import Counters
+from jaxstats._optim.part import Part
+from jaxstats._optim.scaling import ScaleUsed, Scaling
+from jaxstats._optim.spikes import History
+from jaxstats._optim.statistics import Gradients, Layers
+from jaxstats._optim.watched import ParamNorm, UpdateNorm
+
+_KINDS: tuple[type[Part[Any]], ...] = (
+    Counters,
+    Gradients,
+    History,
+    ClippedNorm,
+    Cap,
+    ScaleUsed,
+    Scaling,
+    Layers,
+    UpdateNorm,
+    ParamNorm,
+    Accumulation,
+)
+PARTS = {kind.key: kind for kind in _KINDS}

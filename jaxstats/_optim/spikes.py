@@ -1,0 +1,73 @@
+"""Keeping the history of gradient norms, which tells the spikes."""
+
+import dataclasses
+from typing import ClassVar
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxstats._core.checks import require
+from jaxstats._core.history import HistoryState, NormHistory, report_of
+from jaxstats._core.leaves import select
+from jaxstats._core.quantity import Catalog, Quantity
+from jaxstats._optim.part import Part, Report, fields
+from jaxstats._optim.state import Outcome
+from jaxstats._optim.step import Step
+
+
+@dataclasses.dataclass(frozen=True)
+class History(Part[HistoryState]):
+    """`checks_clipping` is for a clip whose result was measured, rather than derived."""
+
+    key = "history"
+    logged: ClassVar[Catalog] = {
+        "guard": {
+            "is_spike": Quantity("Spike", "The norm was above the spike threshold", None, False),
+            "spike_threshold": Quantity("Spike threshold", "What the norm was held against; 0 until the window fills"),
+        },
+        "history": {
+            "num_steps": Quantity("Norms seen", "Norms that entered the history", "steps"),
+            "num_non_finite": Quantity("Non-finite norms", "Norms that were NaN or infinite", "steps", False),
+            "min": Quantity("Lowest norm", "Lowest finite norm so far"),
+            "max": Quantity("Highest norm", "Highest finite norm so far"),
+            "mean": Quantity("Mean norm", "Mean of the finite norms so far"),
+            "num_spikes": Quantity("Spikes", "Norms above the spike threshold so far", "steps", False),
+            "all_non_negative": Quantity("Norms valid", "Every norm was finite and at least 0", None, True),
+            "clipping_non_expansive": Quantity("Clipping valid", "No clipped norm was invalid or above its norm", None, True),
+            "max_exceeds_cap": Quantity("Cap exceeded", "Some clipped norm was above the cap", None, False),
+        },
+    }
+    rule: NormHistory
+    checks_clipping: bool = False
+
+    def __post_init__(self) -> None:
+        ok = isinstance(self.rule, NormHistory)
+        require(ok, "history", self.rule, "a NormHistory() or None")
+
+    def init(self, params: optax.Params) -> HistoryState:
+        return self.rule.init()
+
+    def spike_limit(self, state: HistoryState, norm: jax.Array) -> jax.Array:
+        """The threshold if `norm` is a spike, and else infinity."""
+        judged = self.rule.update(state, norm)
+        return jnp.where(judged.is_spike, judged.spike_threshold, jnp.inf)
+
+    def update(self, state: HistoryState, step: Step) -> HistoryState:
+        clipping = (step.clip.norm, step.clip.cap) if self.checks_clipping else ()
+        entered = self.rule.update(state, step.measurement.stats.global_norm, *clipping)
+        enters = step.batch.is_due & (step.outcome != Outcome.OVERFLOW.value)
+        return select(enters, entered, state._replace(is_spike=jnp.zeros_like(state.is_spike)))
+
+    @classmethod
+    def report(cls, state: HistoryState) -> Report:
+        return {"history": report_of(state), "is_spike": state.is_spike, "spike_threshold": state.spike_threshold}
+
+    @classmethod
+    def adopt(cls, fresh: HistoryState, saved: chex.ArrayTree) -> chex.ArrayTree:
+        """A window of another length keeps the newest norms that fit."""
+        empty, window = (np.asarray(fields(x)["recent_norms"]) for x in (fresh, saved))
+        newest = np.concatenate([empty, window], -1)[..., -empty.shape[-1] :]
+        return {**fields(saved), "recent_norms": newest}

@@ -1,0 +1,88 @@
+"""Keeping the gradients' statistics, as a whole and by layer."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import ClassVar
+
+import chex
+import jax
+import numpy as np
+import optax
+
+from jaxstats._core.checks import require
+from jaxstats._core.gradients import GradientStats, blank_stats, summarize
+from jaxstats._core.layers import Grouping, PathFilter, Rows
+from jaxstats._core.leaves import real_dtype
+from jaxstats._core.quantity import Catalog, Quantity
+from jaxstats._optim.part import ADOPT, Part, Report, fields, latest
+from jaxstats._optim.step import Step
+
+LayerOptions = bool | Mapping[str, int | PathFilter]
+
+
+class Gradients(Part[GradientStats]):
+    key = "gradients"
+    logged: ClassVar[Catalog] = {
+        "grads": {
+            "global_norm": Quantity("Gradient norm", "L2 norm of the unscaled gradients before clipping"),
+            "min_value": Quantity("Gradient minimum", "Lowest finite element"),
+            "max_value": Quantity("Gradient maximum", "Highest finite element"),
+            "mean_value": Quantity("Gradient mean", "Mean of the finite elements"),
+            "num_parameters": Quantity("Parameters", "Elements measured", "elements"),
+            "num_infinite": Quantity("Infinite gradients", "Elements that are infinite", "elements", False),
+            "num_nan": Quantity("NaN gradients", "Elements that are NaN", "elements", False),
+        }
+    }
+
+    def init(self, params: optax.Params) -> GradientStats:
+        return blank_stats((), real_dtype(params))
+
+    def update(self, state: GradientStats, step: Step) -> GradientStats:
+        return latest(step, step.measurement.stats, state)
+
+    @classmethod
+    def report(cls, state: GradientStats) -> Report:
+        return {"gradients": state}
+
+
+@dataclasses.dataclass(frozen=True)
+class Layers(Part[GradientStats]):
+    """Each row is logged under its layer's name, with the definitions of `Gradients`."""
+
+    key = "layers"
+    grouping: Grouping
+
+    @classmethod
+    def from_options(cls, layers: LayerOptions) -> "Layers | None":
+        if isinstance(layers, bool):
+            return cls(Grouping()) if layers else None
+        ok = isinstance(layers, Mapping) and set(layers) <= {"depth", "include", "stacked"}
+        expected = "True, False, or a dict with the keys depth, include or stacked"
+        require(ok, "layers", layers, expected)
+        return cls(Grouping(**layers))  # type: ignore[arg-type]
+
+    def init(self, params: optax.Params) -> GradientStats:
+        names = self.grouping.rows(params).names
+        # optax.tree.map_params calls init on a placeholder, which has no leaves at all.
+        ok = names or not jax.tree.leaves(params)
+        require(ok, "layers", True, "False for a tree without float leaves")
+        return blank_stats((len(names),), real_dtype(params))
+
+    def rows(self, state: GradientStats, grads: optax.Updates) -> Rows:
+        rows, shape = self.grouping.rows(grads), state.global_norm.shape
+        if shape != (len(rows.names),):
+            raise ValueError(f"layers gives {len(rows.names)} rows, but the state's have shape {shape}. {ADOPT}")
+        return rows
+
+    def update(self, state: GradientStats, step: Step) -> GradientStats:
+        return latest(step, summarize(step.measurement.layers, step.batch.unscale), state)
+
+    @classmethod
+    def report(cls, state: GradientStats) -> Report:
+        return {"layers": state}
+
+    @classmethod
+    def adopt(cls, fresh: GradientStats, saved: chex.ArrayTree) -> chex.ArrayTree:
+        """Other rows start afresh."""
+        shapes = {np.shape(fields(stats)["global_norm"]) for stats in (fresh, saved)}
+        return saved if len(shapes) == 1 else fresh
