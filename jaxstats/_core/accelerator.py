@@ -48,23 +48,20 @@ def _first_axes(x: jax.Array, rows: int) -> tuple[int, ...]:
     return axes
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _start(x: jax.Array, rows: int, dtype: DTypeLike, norm_only: bool) -> _Partials:
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _start(x: jax.Array, rows: int, dtype: DTypeLike) -> _Partials:
     x, axes = kernels.as_real(x, dtype), _first_axes(x, rows)
-    if norm_only:
-        # Left in, a NaN or an infinity shows in the sums, and needs no count.
-        squares = kernels.summands(x, x != 0)[::2]
-        return _Partials([y.sum(axes) for y in squares], [], [])
-
     finite = jnp.isfinite(x)
     flaws = [jnp.isinf(x).astype(jnp.uint32), jnp.isnan(x).astype(jnp.uint32)]
     if math.prod(x.shape[i] for i in axes) <= _MAX_WIDTH:
         flaws = [flaws[0] | (flaws[1] << 16)]  # A ninth reduction would read x again.
-    return _Partials(
+    partials = _Partials(
         sums=[y.sum(axes) for y in kernels.summands(x, finite)],
         peaks=[jnp.where(finite, y, -jnp.inf).max(axes) for y in (x, -x)],
         flaws=[y.sum(axes, dtype=jnp.uint32) for y in flaws],
     )
+    # Without the barrier, XLA merges the two stages into whole reductions again.
+    return lax.optimization_barrier(partials)
 
 
 def _stack(columns: Sequence[Sequence[jax.Array]]) -> jax.Array:
@@ -82,8 +79,6 @@ def _finish(partials: Sequence[_Partials], rows: int) -> Pass:
         return jnp.moveaxis(found, 1, -1).reshape(-1, stacked.shape[1])
 
     sums = to_rows(_stack([own.sums for own in partials]), jnp.sum)
-    if not partials[0].peaks:
-        return _from_squares(sums)
     peaks = to_rows(_stack([own.peaks for own in partials]), jnp.max)
     flaws = _stack([own.flaws for own in partials])
     halves = [flaws & 0xFFFF, flaws >> 16] if flaws.shape[1] == 1 else [flaws]
@@ -91,41 +86,47 @@ def _finish(partials: Sequence[_Partials], rows: int) -> Pass:
     return Pass(sums, peaks, jnp.concatenate([to_rows(x, count) for x in halves], 1))
 
 
-def _from_squares(squares: jax.Array) -> Pass:
-    """A pass that is right only about the norm, and whether there are flaws."""
-    plain, shrunk, magnified = jnp.unstack(squares, axis=1)
-    zero = jnp.zeros_like(plain)
-    return Pass(
-        sums=jnp.stack([plain, zero, shrunk, zero, magnified], 1),
-        peaks=jnp.stack([zero, zero], 1),
-        flaws=jnp.stack([jnp.isinf(shrunk), jnp.isnan(shrunk)], 1).astype(jnp.uint32),
-    )
-
-
-def on_accelerator(
-    arrays: Sequence[jax.Array], rows: Sequence[int], dtype: DTypeLike, norm_only: bool
-) -> Pass:
-    """Reads each array once, and has no `cond`, which may wait for the host."""
+def _bundles(arrays: Sequence[jax.Array], rows: Sequence[int]) -> list[list[int]]:
+    """Alike vectors, such as biases, go together. Every other array stays alone."""
 
     def kind(i: int) -> object:
-        """Alike vectors, such as biases, become the rows of one matrix."""
         x = arrays[i]
         is_vector = rows[i] == 1 and x.ndim <= 1 and x.size <= _MAX_WIDTH
         return jax.typeof(x) if is_vector else i
 
-    bundles = kernels.group(range(len(arrays)), kind)
-    bundle_rows = [sum(rows[i] for i in bundle) for bundle in bundles]
-    partials = []
-    for bundle, n in zip(bundles, bundle_rows, strict=True):
-        members = [arrays[i] for i in bundle]
-        x = jnp.stack(members) if len(members) > 1 else members[0]
-        # Without the barrier, XLA merges the two stages into whole reductions again.
-        partials.append(lax.optimization_barrier(_start(x, n, dtype, norm_only)))
+    return kernels.group(range(len(arrays)), kind)
 
-    def partial_types(i: int) -> object:
+
+def _as_one(arrays: Sequence[jax.Array], bundle: list[int]) -> jax.Array:
+    members = [arrays[i] for i in bundle]
+    return jnp.stack(members) if len(members) > 1 else members[0]
+
+
+def on_accelerator(arrays: Sequence[jax.Array], rows: Sequence[int], dtype: DTypeLike) -> Pass:
+    """Reads each array once, and has no `cond`, which may wait for the host."""
+    bundles = _bundles(arrays, rows)
+    bundle_rows = [sum(rows[i] for i in bundle) for bundle in bundles]
+    partials = [_start(_as_one(arrays, bundle), n, dtype) for bundle, n in zip(bundles, bundle_rows, strict=True)]
+
+    def types(i: int) -> object:
         return bundle_rows[i], *map(jax.typeof, jax.tree.leaves(partials[i]))
 
-    groups = kernels.group(range(len(bundles)), partial_types)
+    groups = kernels.group(range(len(bundles)), types)
     found = [_finish([partials[i] for i in g], bundle_rows[g[0]]) for g in groups]
     order = [i for group in groups for bundle in group for i in bundles[bundle]]
     return kernels.in_order(kernels.join(found), order, rows)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _start_squares(x: jax.Array, rows: int) -> jax.Array:
+    squares = jnp.square(kernels.as_real(x, jnp.float64))
+    return lax.optimization_barrier(squares.sum(_first_axes(x, rows)))
+
+
+def sum_of_squares(arrays: Sequence[jax.Array]) -> jax.Array:
+    """In float64, in the same two stages."""
+    bundles = _bundles(arrays, [1] * len(arrays))
+    partials = [_start_squares(_as_one(arrays, bundle), len(bundle)) for bundle in bundles]
+    groups = kernels.group(range(len(partials)), lambda i: jax.typeof(partials[i]))
+    stacks = [lax.optimization_barrier(_as_one(partials, group)) for group in groups]
+    return functools.reduce(jnp.add, map(jnp.sum, stacks))

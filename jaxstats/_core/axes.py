@@ -4,6 +4,8 @@ from collections.abc import Hashable, Sequence
 
 import chex
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
 
@@ -46,6 +48,15 @@ def split_axes(tree: chex.ArrayTree, axis_name: AxisName) -> tuple[Axes, ...]:
     untracked = {axis for axis in axes if axis not in _varying(lax.axis_index(axis))}
     leaves = filter(is_measured, jax.tree.leaves(tree))
     return tuple(tuple(axis for axis in axes if axis in untracked or axis in _varying(x)) for x in leaves)
+
+
+def owned(splits: Sequence[Axes], axes: Axes) -> jax.Array:
+    """Which of the leaves that are split so count here. Of replicas, only the first does."""
+    mine = jnp.ones(len(splits), bool)
+    for axis in axes:
+        is_split = np.array([axis in split for split in splits], bool)
+        mine &= is_split | (lax.axis_index(axis) == 0)
+    return mine
 
 
 def may_be_partitioned(arrays: Sequence[chex.Numeric]) -> bool:

@@ -96,3 +96,13 @@ def block_partials(x: jax.Array, rows: int, dtype: DTypeLike, careful: bool) -> 
 def finish_partials(sums: jax.Array, order: jax.Array, flaws: jax.Array | None = None) -> Pass:
     peaks = lax.bitcast_convert_type(_flip_negatives(order.max(1)[:, :2]), sums.dtype)
     return Pass(sums.sum(1), peaks, None if flaws is None else flaws.sum(1, dtype=jnp.uint32)[:, :2])
+
+
+@jax.jit
+def sum_of_squares(x: jax.Array) -> jax.Array:
+    """In float64. A plain sum would write the squares out, so it gets an idle second operand."""
+    squares = jnp.square(as_real(x, jnp.float64))
+    operands = squares, lax.bitcast_convert_type(squares, jnp.int64)
+    starts = np.float64(0), np.int64(0)
+    total, bits = lax.reduce(operands, starts, lambda a, b: (a[0] + b[0], a[1] | b[1]), range(x.ndim)[-1:])
+    return jnp.where(bits == 0, 0, total).sum()

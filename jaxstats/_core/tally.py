@@ -16,7 +16,7 @@ from jax.typing import DTypeLike
 
 from jaxstats._core import kernels
 from jaxstats._core.accelerator import on_accelerator
-from jaxstats._core.axes import Axes, AxisName, all_axes, check_reduced, may_be_partitioned, split_axes
+from jaxstats._core.axes import Axes, AxisName, all_axes, check_reduced, may_be_partitioned, owned, split_axes
 from jaxstats._core.count import sum_words, to_words
 from jaxstats._core.cpu import on_cpu
 from jaxstats._core.layers import Rows
@@ -69,30 +69,28 @@ def _merge(tally: Tally, groups: Sequence[Sequence[int]]) -> Tally:
 
 
 def _across_devices(tally: Tally, splits: Sequence[Axes], axes: Axes) -> Tally:
-    """Three collectives, whatever the tree. Of a leaf's replicas, only the first contributes."""
-    owned = jnp.ones(len(splits), bool)
-    for axis in axes:
-        owned &= np.array([axis in split for split in splits], bool) | (lax.axis_index(axis) == 0)
+    """Three collectives, whatever the tree."""
+    mine = owned(splits, axes)
     return Tally(
-        lax.psum(jnp.where(owned[:, None], tally.sums, 0), axes),
-        lax.pmax(jnp.where(owned[:, None], tally.peaks, -jnp.inf), axes),
-        sum_words(jnp.where(owned[:, None, None], tally.counts, 0), lambda limbs: lax.psum(limbs, axes)),
+        lax.psum(jnp.where(mine[:, None], tally.sums, 0), axes),
+        lax.pmax(jnp.where(mine[:, None], tally.peaks, -jnp.inf), axes),
+        sum_words(jnp.where(mine[:, None, None], tally.counts, 0), lambda limbs: lax.psum(limbs, axes)),
     )
 
 
 def run_passes(
-    arrays: Sequence[jax.Array], rows: Sequence[int], dtype: DTypeLike, partitioned: bool, norm_only: bool
+    arrays: Sequence[jax.Array], rows: Sequence[int], dtype: DTypeLike, partitioned: bool
 ) -> kernels.Pass:
     """Measures `rows[i]` slices of each `arrays[i]`, none of them empty."""
     return lax.platform_dependent(
         cpu=lambda: on_cpu(arrays, rows, dtype, partitioned),
-        default=lambda: on_accelerator(arrays, rows, dtype, norm_only),
+        default=lambda: on_accelerator(arrays, rows, dtype),
     )
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4, 5))
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
 def _measure(
-    leaves: list[jax.Array], rows: Rows | None, splits: tuple[Axes, ...], axes: Axes, partitioned: bool, norm_only: bool
+    leaves: list[jax.Array], rows: Rows | None, splits: tuple[Axes, ...], axes: Axes, partitioned: bool
 ) -> tuple[Tally, Tally | None]:
     dtype = real_dtype(leaves)
     slices = rows.slices if rows else [1] * len(leaves)
@@ -111,7 +109,7 @@ def _measure(
         rows_of_slice += own
 
     if arrays:
-        sums, peaks, flaws = run_passes(arrays, array_rows, dtype, partitioned, norm_only)
+        sums, peaks, flaws = run_passes(arrays, array_rows, dtype, partitioned)
         tally = Tally(sums, peaks, jnp.concatenate([to_words(sizes)[:, None], to_words(flaws)], 1))
         tally = _across_devices(tally, row_splits, axes) if axes else tally
     else:
@@ -126,7 +124,7 @@ def _measure(
 
 
 def measure(
-    tree: chex.ArrayTree, rows: Rows | None = None, axis_name: AxisName = None, norm_only: bool = False
+    tree: chex.ArrayTree, rows: Rows | None = None, axis_name: AxisName = None
 ) -> tuple[Tally, Tally | None]:
     """Returns the detached tally of the whole tree and, from the same pass, that of `rows`."""
     leaves = [x for x in jax.tree.leaves(tree) if is_measured(x)]
@@ -134,10 +132,4 @@ def measure(
         check_reduced(leaf)
     splits, axes = split_axes(tree, axis_name), all_axes(axis_name)
     partitioned = may_be_partitioned(leaves)
-    return _measure(lax.stop_gradient(leaves), rows, splits, axes, partitioned, norm_only)
-
-
-def norm_of(tree: chex.ArrayTree, axis_name: AxisName = None) -> jax.Array:
-    """The `global_norm` of `gradient_stats`, without the cost of the other figures."""
-    total, _ = measure(tree, axis_name=axis_name, norm_only=True)
-    return total.norm()
+    return _measure(lax.stop_gradient(leaves), rows, splits, axes, partitioned)

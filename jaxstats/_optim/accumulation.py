@@ -133,9 +133,14 @@ def only_when_due(batch: Batch, apply: Callable[[], Applied], inner_state: optax
     def waiting() -> Applied:
         nothing = jax.tree.map(zeros_like, types)
         state = jax.tree.map(lambda zero, old: jnp.where(False, zero, old), nothing.inner_state, inner_state)
-        return Applied(batch.grads if shares else nothing.updates, state, nothing.update_norm)
+        return Applied(batch.grads if shares else nothing.updates, state, nothing.norms)
 
-    applied = lax.cond(in_any_run(batch.is_due), closing, waiting)
+    # Each compiler copies arrays if it gets the branches in the other's order.
+    is_due = in_any_run(batch.is_due)
+    applied = lax.platform_dependent(
+        cpu=lambda: lax.cond(is_due, closing, waiting),
+        default=lambda: lax.cond(~is_due, waiting, closing),
+    )
     if not shares:
         return batch, applied
     updates = select(batch.is_due, applied.updates, jax.tree.map(zeros_like, types.updates))

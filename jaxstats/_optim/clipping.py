@@ -110,9 +110,9 @@ def _rescale_leaf(
 ) -> jax.Array:
     x = widen(x)
     usable = ok if is_counted else ok & jnp.isfinite(x)
-    x = jnp.where(usable, x, 0) * jnp.asarray(first, x.dtype)
-    # The selection keeps XLA from multiplying the two factors first.
-    return (jnp.where(ok, x, 0) * jnp.asarray(second, x.dtype)).astype(dtype)
+    # Between the two factors, the selection also keeps XLA from multiplying them first.
+    x = jnp.where(usable, x * jnp.asarray(first, x.dtype), 0)
+    return (x * jnp.asarray(second, x.dtype)).astype(dtype)
 
 
 def rescale(batch: Batch, clip: Clip, ok: jax.Array, counted: chex.ArrayTree, like: optax.Updates) -> optax.Updates:

@@ -15,7 +15,7 @@ from jaxstats._core.checks import as_scalar, check_choice, check_integer, requir
 from jaxstats._core.history import NormHistory
 from jaxstats._core.leaves import map_measured, widen
 from jaxstats._core.scaler import GradScaler
-from jaxstats._core.tally import norm_of
+from jaxstats._core.norm import norm_of
 from jaxstats._optim import placement, slips
 from jaxstats._optim.accumulation import Accumulation, checked_weight, only_when_due
 from jaxstats._optim.clipping import Cap, ClippedNorm, MaxNorm, clip_factors, clipped_norm, rescale
@@ -77,10 +77,12 @@ class _Guard:
             clipped = rescale(batch, clip, ok, counted, like=self.in_inner_types(grads))
             return self.inner.update(clipped, state.inner_state, params, **extra)
 
-        kept, applied = self.apply(batch, ok, optimize, state.inner_state)
+        def apply() -> Applied:
+            return self.apply(ok, optimize, state.inner_state, params, counted)
+
+        batch, applied = only_when_due(batch, apply, state.inner_state)
         outcome = _final_outcome(verdict, applied, state.inner_state)
-        watched = self.watched_params(params, counted, state.inner_state)
-        step = Step(kept, measurement, clip, outcome, applied.update_norm, watched)
+        step = Step(batch, measurement, clip, outcome, applied.norms)
         return applied.updates, GuardState(applied.inner_state, self.monitor.record(stored, step))
 
     def accumulate(
@@ -122,29 +124,29 @@ class _Guard:
         return Clip(cap, clipped_norm(measurement.stats.global_norm, limit), factors)
 
     def apply(
-        self, batch: Batch, ok: jax.Array, optimize: Callable[[], Result], inner_state: optax.OptState
-    ) -> tuple[Batch, Applied]:
-        """Runs the optimizer on a batch that is due, and keeps its work if all is well."""
+        self,
+        ok: jax.Array,
+        optimize: Callable[[], Result],
+        inner_state: optax.OptState,
+        params: optax.Params | None,
+        counted: chex.ArrayTree,
+    ) -> Applied:
+        """Runs the optimizer, and keeps its work if all is well."""
 
-        def update_norm(updates: optax.Updates) -> jax.Array:
-            return norm_of(placement.trained(updates, inner_state), self.monitor.axis_name)
+        def norm(tree: chex.ArrayTree) -> jax.Array:
+            return norm_of(placement.trained(tree, inner_state), self.monitor.axis_name)
 
-        def run() -> Applied:
-            return step_if(ok, optimize, inner_state, update_norm if "updates" in self.watch else None)
-
-        return only_when_due(batch, run, inner_state)
+        param_norm = None
+        if "params" in self.watch:
+            if params is None:
+                raise ValueError("watch includes 'params', so pass them: tx.update(grads, state, params).")
+            params = placement.trained(params, inner_state)
+            param_norm = norm(params if self.mask is None else without_frozen(params, counted))
+        return step_if(ok, optimize, inner_state, norm if "updates" in self.watch else None, param_norm)
 
     def in_inner_types(self, tree: chex.ArrayTree) -> chex.ArrayTree:
         """Unscaled gradients would flush to zero in float16."""
         return map_measured(widen, tree) if self.scaling else tree
-
-    def watched_params(
-        self, params: optax.Params | None, counted: chex.ArrayTree, inner_state: optax.OptState
-    ) -> optax.Params | None:
-        if params is None or "params" not in self.watch:
-            return None
-        params = placement.trained(params, inner_state)
-        return params if self.mask is None else without_frozen(params, counted)
 
 
 def _across_devices(
@@ -173,7 +175,7 @@ def _first_that_holds(*cases: tuple[jax.Array | bool, Outcome]) -> jax.Array:
 
 def _final_outcome(verdict: Verdict, applied: Applied, old_state: optax.OptState) -> jax.Array:
     """The verdict, unless the optimizer failed on a good batch or held its step back."""
-    failed = applied.update_norm is not None and ~jnp.isfinite(applied.update_norm)
+    failed = applied.norms.updates is not None and ~jnp.isfinite(applied.norms.updates)
     own = _first_that_holds(
         (failed, Outcome.NON_FINITE_UPDATE),
         (placement.held_back(old_state, applied.inner_state), Outcome.ACCUMULATING),
@@ -240,7 +242,7 @@ def guard(
         ScaleUsed(scaling.scaler) if scaling else None,
         ClippedNorm() if cap or on_spike == "clip" else None,
         UpdateNorm() if "updates" in watch else None,
-        ParamNorm(axis_name) if "params" in watch else None,
+        ParamNorm() if "params" in watch else None,
     ]
     monitor = Monitor(name, axis_name, Layers.from_options(layers), options)
     optimizer = with_extra_args("inner", inner)

@@ -12,7 +12,7 @@ from jax import lax
 from jaxstats._core.checks import is_traced, require
 from jaxstats._core.leaves import is_measured, select, wide_dtype, zeros_like
 from jaxstats._core.tape import Tape, Values
-from jaxstats._optim.step import Applied
+from jaxstats._optim.step import Applied, Norms
 
 Optimizer = optax.GradientTransformation | optax.MultiSteps
 Result = tuple[optax.Updates, optax.OptState]
@@ -46,11 +46,6 @@ def _keep(ok: jax.Array, new: chex.Numeric, old: chex.Numeric) -> chex.Numeric:
 
 def _zero_unless(ok: jax.Array, updates: optax.Updates) -> optax.Updates:
     return select(ok, updates, jax.tree.map(zeros_like, updates))
-
-
-def _judge(ok: jax.Array, updates: optax.Updates, norm_of: Norm) -> tuple[jax.Array, jax.Array]:
-    norm = jnp.where(ok, norm_of(updates), 0)
-    return ok & jnp.isfinite(norm), norm
 
 
 def _run(tape: Tape[Result]) -> Values:
@@ -96,21 +91,32 @@ def _run_in_place(tape: Tape[Result], ok: jax.Array, old_state: optax.OptState, 
     return tape.result(values)[0], structure.unflatten(state)
 
 
-def step_if(ok: jax.Array, step: Callable[[], Result], old_state: optax.OptState, norm_of: Norm | None) -> Applied:
+def step_if(
+    ok: jax.Array,
+    step: Callable[[], Result],
+    old_state: optax.OptState,
+    measure_updates: Norm | None,
+    param_norm: jax.Array | None,
+) -> Applied:
     """What `step` gives if `ok`; else zero updates, and the old state.
 
-    With `norm_of`, the updates are measured first, and must be finite too.
+    With `measure_updates`, the updates are measured first, and must be finite too.
     """
-    norm = None
-    if is_traced(ok):
-        tape, trial = Tape(step), None
-        if norm_of:
-            trial = _run(tape)
-            ok, norm = _judge(ok, tape.result(trial)[0], norm_of)
+    tape = Tape(step) if is_traced(ok) else None
+    trial = _run(tape) if tape and measure_updates else None
+    updates, state = step() if tape is None else tape.result(trial) if trial else ((), ())
+
+    update_norm = None
+    if measure_updates:
+        update_norm = jnp.where(ok, measure_updates(updates), 0)
+        ok &= jnp.isfinite(update_norm)
+    if param_norm is not None:
+        # Always true. But unless the update waits for this norm, XLA copies the
+        # parameters, so as to measure them while it overwrites them.
+        ok &= param_norm != -1
+
+    if tape:
         updates, state = _run_in_place(tape, ok, old_state, trial)
     else:
-        updates, state = step()
-        if norm_of:
-            ok, norm = _judge(ok, updates, norm_of)
         state = jax.tree.map(lambda new, old: _keep(ok, new, old), state, old_state)
-    return Applied(_zero_unless(ok, updates), state, norm)
+    return Applied(_zero_unless(ok, updates), state, Norms(update_norm, param_norm))

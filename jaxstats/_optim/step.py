@@ -56,10 +56,17 @@ class Clip(NamedTuple):
     factors: tuple[chex.Numeric, chex.Numeric] = (1, 1)
 
 
+class Norms(NamedTuple):
+    """None for what is not watched."""
+
+    updates: jax.Array | None = None
+    params: jax.Array | None = None
+
+
 class Applied(NamedTuple):
     updates: optax.Updates
     inner_state: optax.OptState
-    update_norm: jax.Array | None = None
+    norms: Norms
 
 
 class Step(NamedTuple):
@@ -69,5 +76,4 @@ class Step(NamedTuple):
     measurement: Measurement
     clip: Clip
     outcome: jax.Array
-    update_norm: jax.Array | None = None
-    params: optax.Params | None = None  # Those that are not frozen.
+    norms: Norms = Norms()

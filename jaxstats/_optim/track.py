@@ -5,7 +5,7 @@ import optax
 
 from jaxstats._core.axes import AxisName
 from jaxstats._core.history import NormHistory
-from jaxstats._core.tally import norm_of
+from jaxstats._core.norm import norm_of
 from jaxstats._optim.clipping import Cap, ClippedNorm, MaxNorm
 from jaxstats._optim.inner import with_extra_args
 from jaxstats._optim.monitor import Monitor

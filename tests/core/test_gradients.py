@@ -12,7 +12,7 @@ LARGEST = float(np.finfo(np.float32).max)
 PATHS = {
     "cpu": lambda *args: cpu.on_cpu(*args[:3], partitioned=False),
     "partitioned cpu": lambda *args: cpu.on_cpu(*args[:3], partitioned=True),
-    "accelerator": lambda *args: accelerator.on_accelerator(*args[:3], norm_only=args[4]),
+    "accelerator": lambda *args: accelerator.on_accelerator(*args[:3]),
 }
 
 

@@ -1,0 +1,54 @@
+"""The norm of a tree alone, cheaply enough to fuse into what computes the tree.
+
+XLA computes an array inside a reduction, without writing it out, only if no second
+reduction reads it. One float32 sum cannot span the squares of all float32 values, but
+one float64 sum can. So that is used here, whether or not x64 is on.
+"""
+
+import functools
+from collections.abc import Sequence
+
+import chex
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxstats._core import accelerator, cpu_kernels, kernels
+from jaxstats._core.axes import Axes, AxisName, all_axes, may_be_partitioned, owned, split_axes
+from jaxstats._core.leaves import is_measured, narrow, real_dtype
+from jaxstats._core.tally import measure
+
+
+def squares_on_cpu(arrays: Sequence[jax.Array], partitioned: bool) -> jax.Array:
+    if partitioned:
+        return accelerator.sum_of_squares(arrays)
+    return lax.concatenate([cpu_kernels.sum_of_squares(x)[None] for x in arrays], 0).sum()
+
+
+def sum_of_squares(arrays: Sequence[jax.Array], partitioned: bool) -> jax.Array:
+    return lax.platform_dependent(
+        cpu=lambda: squares_on_cpu(arrays, partitioned),
+        default=lambda: accelerator.sum_of_squares(arrays),
+    )
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _in_float64(leaves: list[jax.Array], splits: tuple[Axes, ...], axes: Axes, partitioned: bool) -> jax.Array:
+    with jax.enable_x64():
+        total = jnp.zeros((), jnp.float64)
+        filled = [i for i, x in enumerate(leaves) if x.size]
+        for group in kernels.group(filled, splits.__getitem__):
+            squares = sum_of_squares([leaves[i] for i in group], partitioned)
+            total += jnp.where(owned([splits[group[0]]], axes)[0], squares, 0)
+        return narrow(jnp.sqrt(lax.psum(total, axes)), jnp.float32)
+
+
+def norm_of(tree: chex.ArrayTree, axis_name: AxisName = None) -> jax.Array:
+    """The `global_norm` of `gradient_stats`."""
+    # float64 has nothing wider to be summed in, and a TPU only emulates it.
+    if real_dtype(tree) == jnp.float64 or jax.default_backend() == "tpu":
+        total, _ = measure(tree, axis_name=axis_name)
+        return total.norm()
+    leaves = lax.stop_gradient([x for x in jax.tree.leaves(tree) if is_measured(x)])
+    splits, axes = split_axes(tree, axis_name), all_axes(axis_name)
+    return _in_float64(leaves, splits, axes, may_be_partitioned(leaves))
