@@ -95,10 +95,30 @@ def _scanned(step: Any, carry: Any) -> Contender:
     return lambda carry, steps: jax.lax.scan(lambda c, grads: (step(c, grads), None), carry, steps)[0], carry
 
 
+def options(params: Any) -> Iterator[Row]:
+    def guarded(**settings: Any) -> Contender:
+        return _plain(js.guard(ADAMW, max_grad_norm=1.0, scaler=js.GradScaler(SCALE), **settings), params)
+
+    def window(step: Any, carry: Any) -> Callable[[], Any]:
+        call = carrying(step, carry, params)
+        return lambda: [call() for _ in range(4)][-1]
+
+    step, carry = watching = guarded(watch=("updates", "params"))
+    times = race({"watching": carrying(*watching, params), "plain": carrying(*guarded(), params)}, 9)
+    yield ratio("34M: both watches against none", times["watching"], times["plain"])
+    memory = jax.jit(step, donate_argnums=0).lower(carry, params).compile().memory_analysis()
+    share = memory.temp_size_in_bytes / (4 * optax.tree.size(params))
+    yield Row("34M: temporary memory with both watches, share", share, at_most=0.05)
+    contenders = {"ours": guarded(accumulate=4), "theirs": _plain(optax.MultiSteps(CLIPPED, 4), params)}
+    times = race({name: window(*contender) for name, contender in contenders.items()}, 9)
+    yield ratio("34M: a window of 4 calls against unchecked MultiSteps", times["ours"], times["theirs"])
+
+
 def run() -> Iterator[Row]:
     for name, shapes in LARGE.items():
         yield from compare(name, random_tree(shapes), random_tree(shapes), at_most=0.75)
     params = random_tree(LARGE["34M"])
+    yield from options(params)
     yield from compare("34M float16", params, random_tree(LARGE["34M"], "float16"))
     yield from compare("34M, 2 runs in vmap", params, _stacked(params, 2), lambda f, c: (jax.vmap(f), _stacked(c, 2)))
     yield from compare("10k, 2000 steps in scan", random_tree(POLICY), _stacked(random_tree(POLICY), 2000), _scanned)

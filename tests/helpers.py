@@ -1,10 +1,13 @@
 """Small tools that several test files share."""
 
+import contextlib
 import os
 import pathlib
 import subprocess
 import sys
+import threading
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -51,16 +54,41 @@ def run_steps(tx, grads, state=None, **per_step):
 
 
 def assert_same(a, b):
-    assert jax.tree.structure(a) == jax.tree.structure(b)
-    for x, y in zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True):
-        x, y = np.asarray(x), np.asarray(y)
-        assert (x.dtype, x.shape, x.tobytes()) == (y.dtype, y.shape, y.tobytes()), (x, y)
+    chex.assert_trees_all_equal_structs(a, b)
+    a, b = jax.tree.map(np.asarray, (a, b))
+    chex.assert_trees_all_equal_shapes_and_dtypes(a, b)
+    chex.assert_trees_all_equal_comparator(lambda x, y: x.tobytes() == y.tobytes(), "{} != {}".format, a, b)
 
 
 def assert_close(a, b, rtol=1e-5, atol=0.0):
+    """Compares the leaves in order, whatever holds them."""
     for x, y in zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True):
         np.testing.assert_allclose(np.asarray(x, np.float64), np.asarray(y, np.float64), rtol, atol)
 
 
 def last(records):
     return jax.tree.map(lambda x: x[-1], records)
+
+
+@contextlib.contextmanager
+def busy_device(monkeypatch, module):
+    """Within the block, nothing that `module` fetches arrives, and the caller may not wait for it."""
+    done, caller, fetch_later = threading.Event(), threading.current_thread(), module.fetch_later
+
+    def wait(*_):
+        assert done.is_set() or threading.current_thread() is not caller, "The caller waited for the device."
+        assert done.wait(60), "The caller waited for a thread that waits for the device."
+
+    def held_back(tree):
+        fetch = fetch_later(tree)
+        return lambda: wait() or fetch()
+
+    with monkeypatch.context() as patch:
+        patch.setattr(module, "fetch_later", held_back)
+        patch.setattr(jax, "block_until_ready", wait)
+        patch.setattr(jax, "device_get", wait)
+        patch.setattr(type(jnp.ones(())), "block_until_ready", wait)
+        try:
+            yield
+        finally:
+            done.set()

@@ -1,5 +1,6 @@
 """What users' programs and files rely on. Add to the fixtures; never change what they hold."""
 
+import ast
 import inspect
 import pickle
 import re
@@ -36,8 +37,43 @@ def public_surface():
     yield from (f"jaxstats.Outcome.{code.name} = {code.value}" for code in js.Outcome)
 
 
-def test_public_names_and_signatures():
-    assert list(public_surface()) == (FIXTURES / "api.txt").read_text().splitlines()
+def accepts_calls_of(released, current):
+    """Whether `current` is the signature `released` with nothing but optional arguments added."""
+    before, after = (ast.parse(f"def f{re.sub('<.*?>', '...', text)}: pass").body[0].args for text in (released, current))
+
+    def described(arguments):
+        defaults = [None] * (len(arguments.args) - len(arguments.defaults)) + arguments.defaults
+        pairs = zip(arguments.args + arguments.kwonlyargs, defaults + arguments.kw_defaults, strict=True)
+        return {argument.arg: default and ast.unparse(default) for argument, default in pairs}
+
+    old, new = described(before), described(after)
+    return (
+        [x.arg for x in after.args[: len(before.args)]] == [x.arg for x in before.args]
+        and old.items() <= new.items()
+        and all(default for name, default in new.items() if name not in old)
+        and all(getattr(after, rest) or not getattr(before, rest) for rest in ("vararg", "kwarg"))
+    )
+
+
+def broken(released, current):
+    now = {name: bracket + rest for name, bracket, rest in (line.partition("(") for line in current)}
+    return [
+        name
+        for name, bracket, rest in (line.partition("(") for line in released)
+        if name not in now or bool(bracket) != bool(now[name]) or (bracket and not accepts_calls_of(bracket + rest, now[name]))
+    ]
+
+
+def test_everything_that_was_released_is_still_there():
+    assert broken((FIXTURES / "v1/api.txt").read_text().splitlines(), public_surface()) == []
+
+
+def test_an_addition_cannot_hide_a_break():
+    released = ["f(a, b=1, *, c=2, **rest)", "g"]
+    assert broken(released, ["f(a, b=1, d=0, *, e=0, c=2, **rest)", "g", "h"]) == []
+    assert broken(released, [released[0], "h"]) == ["g"]
+    for changed in ["a, d=0, b=1, *, c=2", "a, b=2, *, c=2", "a, *, b=1, c=2", "a, b=1, *, c=2, d", "a, b=1, *, d=2"]:
+        assert broken(released, [f"f({changed}, **rest)", "g"]) == ["f"]
 
 
 def test_the_reference_covers_every_export():
@@ -91,7 +127,11 @@ def test_a_version_1_checkpoint_resumes(name):
     expected = fresh()
     for loss in LOSSES:
         expected = advance(expected, loss)
-    assert_close(found := advance(restored, LOSSES[-1]), expected)
+    found = advance(restored, LOSSES[-1])
+    assert_close((found[:2], found[3:]), (expected[:2], expected[3:]))
+    # What the recorder had kept stays, though the spoiled window would be one incident today.
+    assert [(incident.step, incident.batch_id) for incident in RECORDER.incidents(found[2])] == [(3, 2), (4, 3)]
+    assert_close(found[2].current.levels, expected[2].current.levels)
     record = js.telemetry(found[0], "grads")
     assert (record.applied_steps, record.skipped_steps, record.scaler.scale, found[1].total_units) == (
         2,

@@ -64,26 +64,33 @@ def _start(x: jax.Array, rows: int, dtype: DTypeLike) -> _Partials:
     return lax.optimization_barrier(partials)
 
 
-def _stack(columns: Sequence[Sequence[jax.Array]]) -> jax.Array:
-    """Gives the shape (arrays, columns, ...) with one concatenation."""
-    flat = [lax.expand_dims(column, [0]) for own in columns for column in own]
-    joined = lax.concatenate(flat, 0)
-    return joined.reshape(len(columns), -1, *joined.shape[1:])
+def _stacked(arrays: Sequence[jax.Array]) -> jax.Array:
+    """Kept out of the reduction that follows, which compiles slowly with many operands."""
+    return lax.optimization_barrier(jnp.stack(arrays))
 
 
+def _merge(a: _Partials, b: _Partials) -> _Partials:
+    return _Partials(
+        sums=jax.tree.map(jnp.add, a.sums, b.sums),
+        peaks=jax.tree.map(jnp.maximum, a.peaks, b.peaks),
+        flaws=jax.tree.map(jnp.add, a.flaws, b.flaws),
+    )
+
+
+@functools.partial(jax.jit, static_argnums=1)
 def _finish(partials: Sequence[_Partials], rows: int) -> Pass:
-    """Reduces alike partial results to `rows` rows for each of their arrays."""
-
-    def to_rows(stacked: jax.Array, reduce: kernels.Reduction) -> jax.Array:
-        found = replicated(reduce(stacked, tuple(range(2 + (rows > 1), stacked.ndim))))
-        return jnp.moveaxis(found, 1, -1).reshape(-1, stacked.shape[1])
-
-    sums = to_rows(_stack([own.sums for own in partials]), jnp.sum)
-    peaks = to_rows(_stack([own.peaks for own in partials]), jnp.max)
-    flaws = _stack([own.flaws for own in partials])
-    halves = [flaws & 0xFFFF, flaws >> 16] if flaws.shape[1] == 1 else [flaws]
-    count = functools.partial(jnp.sum, dtype=jnp.uint32)
-    return Pass(sums, peaks, jnp.concatenate([to_rows(x, count) for x in halves], 1))
+    """Reduces alike partial results, in one kernel, to `rows` rows for each array."""
+    sums, peaks, flaws = jax.tree.map(lambda *alike: _stacked(alike), *partials)
+    if len(flaws) == 1:
+        flaws = [flaws[0] & 0xFFFF, flaws[0] >> 16]
+    nothing = _Partials(
+        sums=[jnp.zeros((), x.dtype) for x in sums],
+        peaks=[jnp.full((), -jnp.inf, x.dtype) for x in peaks],
+        flaws=[jnp.zeros((), x.dtype) for x in flaws],
+    )
+    axes = range(1 + (rows > 1), sums[0].ndim)
+    found = lax.reduce(_Partials(sums, peaks, flaws), nothing, _merge, axes)
+    return Pass(*(jnp.stack([replicated(x).ravel() for x in kind], 1) for kind in found))
 
 
 def _bundles(arrays: Sequence[jax.Array], rows: Sequence[int]) -> list[list[int]]:
@@ -99,7 +106,7 @@ def _bundles(arrays: Sequence[jax.Array], rows: Sequence[int]) -> list[list[int]
 
 def _as_one(arrays: Sequence[jax.Array], bundle: list[int]) -> jax.Array:
     members = [arrays[i] for i in bundle]
-    return jnp.stack(members) if len(members) > 1 else members[0]
+    return _stacked(members) if len(members) > 1 else members[0]
 
 
 def on_accelerator(arrays: Sequence[jax.Array], rows: Sequence[int], dtype: DTypeLike) -> Pass:
@@ -128,5 +135,5 @@ def sum_of_squares(arrays: Sequence[jax.Array]) -> jax.Array:
     bundles = _bundles(arrays, [1] * len(arrays))
     partials = [_start_squares(_as_one(arrays, bundle), len(bundle)) for bundle in bundles]
     groups = kernels.group(range(len(partials)), lambda i: jax.typeof(partials[i]))
-    stacks = [lax.optimization_barrier(_as_one(partials, group)) for group in groups]
+    stacks = [_as_one(partials, group) for group in groups]
     return functools.reduce(jnp.add, map(jnp.sum, stacks))

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from jaxstats._core.axes import AxisName, all_axes
+from jaxstats._core.axes import AxisName, all_axes, check_reduced
 from jaxstats._core.checks import as_scalar, check_choice, check_integer, require
 from jaxstats._core.history import NormHistory
 from jaxstats._core.leaves import map_measured, widen
@@ -89,6 +89,7 @@ class _Guard:
         self, stored: Stored, grads: optax.Updates, value: chex.Numeric | None, weight: chex.Numeric | None
     ) -> Batch:
         """The gradients and the loss to judge: this call's, or its window's means."""
+        map_measured(check_reduced, grads)
         share = None if weight is None or not self.accumulation else checked_weight(weight)
         loss, share = _across_devices(value, share, self.monitor.axis_name)
         scale = Scaling.scale(stored)

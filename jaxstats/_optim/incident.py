@@ -69,7 +69,8 @@ class Incident:
         ranked = self._ranked_layers()
         if len(ranked) < 2 or ranked[0].ratio < least or ranked[1].ratio == math.inf:
             return None
-        return ranked[0].name if ranked[0].ratio >= _JUMP * ranked[1].ratio else None
+        stands_out = ranked[0].ratio == math.inf or ranked[0].ratio >= _JUMP * ranked[1].ratio
+        return ranked[0].name if stands_out else None
 
     def _ranked_layers(self) -> list[Level]:
         known = [x._replace(recent=x.recent or math.inf) for x in self.layers]
@@ -80,6 +81,8 @@ class Incident:
         what = non_finite_cause(self.outcome, self.loss, self.norm) or f"spike to a norm of {cell(self.norm)}"
         batch = "" if self.batch_id is None else f" on batch {self.batch_id}"
         fate = "applied" if self.outcome == Outcome.APPLIED else "not applied"
+        if self.outcome == Outcome.OVERFLOW and math.isfinite(self.loss):
+            fate += ", and lower loss scales have not helped"
         if self.source is not None:
             return f"step {self.step}: {what}{batch}, {fate}. It first shows in {printable(self.source)}."
         bad = sum(not math.isfinite(layer.norm) for layer in self.layers)

@@ -2,8 +2,9 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,7 +18,15 @@ from jaxstats._optim.incident import Incident, Level, Moment
 from jaxstats._optim.state import Outcome, is_non_finite
 from jaxstats._optim.telemetry import Telemetry
 
+Probes = GradientStats | Sequence[GradientStats] | Mapping[str, GradientStats] | None
+
 _LEVEL_STEPS = 16
+# After so many overflows in a row, backing off has not helped. The first scale may be far
+# too high, so more are allowed until a step has been applied.
+_FUTILE_OVERFLOWS, _FUTILE_FIRST_OVERFLOWS = 4, 10
+# In place of the current frame's outcome while a window is open: its gradients went bad
+# on this frame's call, or one of its calls is an incident already.
+_SPOILED, _REPORTED = -1, -2
 
 
 class Frame(NamedTuple):
@@ -45,11 +54,40 @@ def _push(array: jax.Array, value: jax.Array) -> jax.Array:
     return jnp.concatenate([array[1:], value[None]])
 
 
+def _backing_off_failed(record: Telemetry) -> jax.Array:
+    """True once for a long streak of overflows. At the start, infinities alone are expected."""
+    streak = record.consecutive_skips
+    from_the_start = (streak == _FUTILE_FIRST_OVERFLOWS) & record.gradients.has_nan
+    too_long = jnp.where(record.applied_steps > 0, streak == _FUTILE_OVERFLOWS, from_the_start)
+    return (record.outcome == Outcome.OVERFLOW.value) & too_long
+
+
+def _with_verdict(frame: Frame, record: Telemetry, gradient_norms: jax.Array) -> Frame:
+    """Gives the frame of a call what was found out when its window closed."""
+    return frame._replace(
+        trail_figures=jnp.asarray(frame.trail_figures).at[-1, 1].set(gradient_norms[0]),
+        frame_outcome=record.outcome,
+        norms=jnp.concatenate([gradient_norms, frame.norms[len(gradient_norms) :]]),
+    )
+
+
+def _with_latest(kept: Frame, frame: Frame, is_first: jax.Array, is_new: jax.Array) -> Frame:
+    """Keeps `frame` as a new incident, or else in place of the latest."""
+
+    def keep(slots: jax.Array, new: jax.Array) -> jax.Array:
+        first = jnp.where(is_first, new, slots[0])
+        between = jnp.where(is_new, slots[2:], slots[1:-1])
+        return jnp.concatenate([first[None], between, new[None]])
+
+    return jax.tree.map(keep, kept, frame)
+
+
 @dataclasses.dataclass(frozen=True)
 class FlightRecorder:
     """Keeps the first incident of a run and the latest few, each with the steps before it.
 
-    An incident is a spike, or a NaN or infinity other than a routine overflow. Carry the state
+    An incident is a spike, or a NaN or infinity other than a routine overflow. Under
+    `accumulate`, it blames the call that spoiled the window. Carry the state
     beside the optimizer's. `state.should_stop` is true while the guard is stalled.
 
     Attributes:
@@ -90,7 +128,7 @@ class FlightRecorder:
         return RecorderState(zero, jnp.zeros((), bool), jnp.copy(zero), frames(), frames(1 + self.latest))
 
     def update(
-        self, state: RecorderState, record: Telemetry, loss: Any, *, batch_id: Any = None, probes: Any = None
+        self, state: RecorderState, record: Telemetry, loss: chex.Numeric, *, batch_id: chex.Numeric | Count | None = None, probes: Probes = None
     ) -> RecorderState:
         """Takes in one step.
 
@@ -119,26 +157,40 @@ class FlightRecorder:
             norms,
             old.levels,
         )
+        failed = is_non_finite(record.outcome) | _backing_off_failed(record)
         # A tracker skips nothing, and a guard cannot see a loss that it was not given.
-        unseen = ~jnp.isfinite(loss) | (record.applied & ~record.gradients.is_healthy)
-        incident = is_non_finite(record.outcome) | unseen | (False if record.is_spike is None else record.is_spike)
+        bad_loss = ~jnp.isfinite(loss)
+        unseen = bad_loss | (record.applied & ~record.gradients.is_healthy)
+        incident = unseen | (False if record.is_spike is None else record.is_spike)
+        kept, note = state.kept, jnp.copy(record.outcome)
 
-        def keep(kept: jax.Array, new: jax.Array) -> jax.Array:
-            first = jnp.where(state.num_incidents == 0, new, kept[0])
-            return jnp.concatenate([first[None], _push(kept[1:], new)])
+        if record.window_is_clean is not None:
+            found = norms[: 1 + len(self.layer_names)]
+            spoiled, reported = old.frame_outcome == _SPOILED, old.frame_outcome == _REPORTED
+            frame = select(spoiled & ~bad_loss, _with_verdict(old, record, found), frame)
+            latest = _with_verdict(jax.tree.map(lambda x: x[-1], kept), record, found)
+            amended = _with_latest(kept, latest, is_first=state.num_incidents == 1, is_new=jnp.array(False))
+            kept = select(reported & failed, amended, kept)
+            failed &= ~reported
+            is_open = record.outcome == Outcome.ACCUMULATING.value
+            note = jnp.where(is_open & ~record.window_is_clean, _SPOILED, note)
+            note = jnp.where(is_open & (bad_loss | reported), _REPORTED, note)
 
+        incident |= failed
         good = record.applied & ~incident & jnp.isfinite(norms).all()
         good_steps = increment(state.good_steps, good)
-        levels = old.levels + (norms - old.levels) / jnp.clip(good_steps, 1, _LEVEL_STEPS).astype(jnp.float32)
+        memory = jnp.clip(good_steps, 1, _LEVEL_STEPS).astype(jnp.float32)
+        levels = jnp.where(good, old.levels + (norms - old.levels) / memory, old.levels)
+        added = _with_latest(kept, frame, is_first=state.num_incidents == 0, is_new=incident)
         return RecorderState(
-            increment(state.num_incidents, incident),
-            jnp.copy(record.stalled),
-            good_steps,
-            frame._replace(levels=jnp.where(good, levels, old.levels), frame_outcome=jnp.copy(record.outcome)),
-            select(incident, jax.tree.map(keep, state.kept, frame), state.kept),
+            num_incidents=increment(state.num_incidents, incident),
+            should_stop=jnp.copy(record.stalled),
+            good_steps=good_steps,
+            current=frame._replace(levels=levels, frame_outcome=note),
+            kept=select(incident, added, kept),
         )
 
-    def _norms(self, record: Telemetry, probes: Any) -> jax.Array:
+    def _norms(self, record: Telemetry, probes: Probes) -> jax.Array:
         if isinstance(probes, Mapping):
             ok = set(probes) == set(self.probe_names)
             require(ok, "The keys of probes", list(probes), f"probe_names={self.probe_names}")

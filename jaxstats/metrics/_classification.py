@@ -1,10 +1,11 @@
 """Scores of a classifier, as fractions from 0 to 1."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from jaxstats._core.axes import replicated
 from jaxstats._core.checks import check_choice, check_integer, check_number, require
@@ -13,29 +14,68 @@ from jaxstats._core.summation import add_sums, as_sum, rounded, zero_sum
 from jaxstats.metrics._base import Metric, broadcast_weights, exact_count, total, weighted
 from jaxstats.metrics._values import Mean, SumState
 
+_Candidate = tuple[jax.Array, jax.Array]  # A logit and its class.
+_BLOCK = 1024  # One accumulator adds about this many weights, which bounds its rounding error.
 
-def _checked(logits: Any, labels: Any, classes: int | None = None) -> tuple[jax.Array, jax.Array]:
-    """Logits with a last axis of classes; one logit per label counts as two classes."""
+
+def _checked(logits: ArrayLike, labels: ArrayLike, classes: int | None = None) -> tuple[jax.Array, jax.Array]:
+    """Logits with a last axis of classes, and the labels as class numbers.
+
+    One logit for each label counts as two classes.
+    """
     logits, labels = jnp.asarray(logits), jnp.asarray(labels)
-    if logits.shape == labels.shape and logits.dtype.kind in "biu":
+    shape = logits.shape
+    if shape == labels.shape and logits.dtype.kind in "biu":
         raise TypeError("Got whole numbers of the labels' shape as logits. Pass the logits, not predicted classes.")
     logits = jax.lax.stop_gradient(widen(logits * 1.0))
-    given = logits.shape
-    # With a trailing axis, labels of the logits' shape could as well be one-hot.
-    if logits.shape == labels.shape and (classes == 2 or logits.ndim <= 1):
+    if _has_one_logit_each(shape, labels.shape, classes):
+        logits = logits.reshape(labels.shape)
         logits = jnp.stack([jnp.zeros_like(logits), logits], -1)
     if logits.shape[:-1] != labels.shape or logits.shape[-1] < 2 or classes not in (None, logits.shape[-1]):
         raise ValueError(
-            f"logits of shape {given} do not fit labels of shape {labels.shape}. Labels are class numbers, "
-            f"not one-hot, and logits add a last axis of {classes or 'two or more'} classes."
+            f"logits of shape {shape} do not fit labels of shape {labels.shape}. Labels are class numbers, "
+            f"so take the argmax of one-hot ones. Logits add a last axis of {classes or 'two or more'} classes, "
+            "or of one logit for two classes."
         )
-    return logits, labels
+    return logits, _class_numbers(labels, logits.shape[-1])
+
+
+def _has_one_logit_each(logits: tuple[int, ...], labels: tuple[int, ...], classes: int | None) -> bool:
+    if classes not in (None, 2) or logits not in (labels, (*labels, 1)):
+        return False
+    # Labels of the logits' shape could as well be one-hot, if their last axis fits.
+    return len(logits) <= 1 or logits[-1] == 1 or (classes == 2 and logits[-1] != 2)
+
+
+def _class_numbers(labels: jax.Array, classes: int) -> jax.Array:
+    """As int32, with -1 for what is no class. Of two classes, a soft label means the nearer."""
+    if jnp.issubdtype(labels.dtype, jnp.floating):
+        labels = widen(labels)
+        is_soft = (classes == 2) & (labels > 0) & (labels < 1)
+        labels = jnp.where(is_soft, jnp.round(labels), labels)
+    elif labels.dtype.itemsize < 4:  # The number of classes might wrap around in this type.
+        labels = labels.astype(jnp.int32)
+    is_class = (labels >= 0) & (labels < classes) & (labels % 1 == 0)
+    return jnp.where(is_class, labels.astype(jnp.int32), -1)
+
+
+def _sum_by_class(classes: jax.Array, amounts: jax.Array, size: int) -> jax.Array:
+    """Compensated sums, which leave out the class -1."""
+    classes, amounts = replicated(classes).ravel(), replicated(amounts).ravel()
+    if amounts.dtype == bool:
+        return exact_count(jax.ops.segment_sum(amounts.astype(jnp.int32), classes, size))
+    # A segment is summed one by one, and in float32 that stops growing at 2**24 values.
+    length = max(_BLOCK, size)
+    blocks, block = len(classes) // length + 1, jnp.arange(len(classes)) // length
+    segments = jnp.where(classes < 0, -1, block * size + classes)
+    sums = jax.ops.segment_sum(amounts.astype(jnp.float32), segments, blocks * size)
+    return as_sum(sums.reshape(blocks, size).sum(0))
 
 
 def _predicted(logits: jax.Array) -> jax.Array:
     """The first class with the highest logit; -1 where a logit is NaN."""
 
-    def better(a: Any, b: Any) -> Any:
+    def better(a: _Candidate, b: _Candidate) -> _Candidate:
         keep = (a[0] > b[0]) | jnp.isnan(a[0]) | ((a[0] == b[0]) & (a[1] < b[1]))
         return jnp.where(keep, a[0], b[0]), jnp.where(keep, a[1], b[1])
 
@@ -50,7 +90,7 @@ def _predicted(logits: jax.Array) -> jax.Array:
 class Accuracy(Mean):
     """How often the label is among the `top_k` logits. Ties go to the lower class; a NaN is wrong.
 
-    With one axis of labels, one logit for each also works: a positive one predicts class 1.
+    One logit for each label also works, in a last axis of 1: a positive one predicts class 1.
     """
 
     name: str = "accuracy"
@@ -61,9 +101,9 @@ class Accuracy(Mean):
         super().__post_init__()
         check_integer("top_k", self.top_k, 1)
 
-    def update(self, state: SumState, logits: Any, labels: Any, weights: Any = None) -> SumState:  # type: ignore[override]
+    def update(self, state: SumState, logits: ArrayLike, labels: ArrayLike, weights: ArrayLike | None = None) -> SumState:  # type: ignore[override]
         logits, labels = _checked(logits, labels)
-        valid = (labels >= 0) & (labels < logits.shape[-1])
+        valid = labels >= 0
         if self.top_k == 1:
             return super().update(state, valid & (_predicted(logits) == labels), weights)
         classes, label = jax.lax.broadcasted_iota(jnp.int32, logits.shape, logits.ndim - 1), labels[..., None]
@@ -95,27 +135,29 @@ class _Confusion(Metric):
     def init(self) -> ConfusionState:
         return ConfusionState(zero_sum(3, self.num_classes), zero_sum())
 
-    def update(self, state: ConfusionState, logits: Any, labels: Any, weights: Any = None) -> ConfusionState:
+    def update(self, state: ConfusionState, logits: ArrayLike, labels: ArrayLike, weights: ArrayLike | None = None) -> ConfusionState:
         logits, labels = _checked(logits, labels, self.num_classes)
         weights, predicted = broadcast_weights(weights, labels.shape), _predicted(logits)
-        labels = labels.astype(predicted.dtype)
-
-        def by_class(classes: jax.Array, amounts: jax.Array) -> jax.Array:
-            is_mask = amounts.dtype == bool
-            amounts = amounts.astype(jnp.int32 if is_mask else jnp.float32)
-            sums = jax.ops.segment_sum(replicated(amounts).ravel(), replicated(classes).ravel(), self.num_classes)
-            return exact_count(sums) if is_mask else as_sum(sums)
-
-        sums = [by_class(labels, weighted(predicted == labels, weights)), by_class(predicted, weights)]
-        return self.merge(state, ConfusionState(jnp.stack([*sums, by_class(labels, weights)]), total(weights)))
+        is_right = (predicted == labels) & (labels >= 0)
+        # Charged to no class, NaN logits would leave the precision as it is.
+        predicted = jnp.where(predicted < 0, 1 if self.average == "binary" else labels, predicted)
+        sums = [
+            _sum_by_class(labels, weighted(is_right, weights), self.num_classes),
+            _sum_by_class(predicted, weights, self.num_classes),
+            _sum_by_class(labels, weights, self.num_classes),
+        ]
+        return self.merge(state, ConfusionState(jnp.stack(sums), total(weights)))
 
     def merge(self, a: ConfusionState, b: ConfusionState) -> ConfusionState:
         return ConfusionState(*map(add_sums, a, b))
 
     def compute(self, state: ConfusionState) -> jax.Array:
         sums = jnp.asarray(rounded(state.class_sums))
-        sums = {"binary": sums[..., 1:], "micro": sums.sum(-1, keepdims=True), "macro": sums}[self.average]
-        right, predicted, labelled = (sums[..., i, :] for i in range(3))
+        sums = sums[..., 1:] if self.average == "binary" else sums
+        right, predicted, labelled = jnp.unstack(sums, axis=-2)
+        if self.average == "micro":  # Every item counts, also one that is in no class's sums.
+            right = right.sum(-1, keepdims=True)
+            predicted = labelled = rounded(state.weight_sum)[..., None]
         whole = self._denominator(predicted, labelled)
         scores = jnp.minimum(right / jnp.where(whole > 0, whole, 1), 1)
         present = (predicted + labelled > 0).sum(-1, dtype=jnp.float32)
@@ -131,7 +173,8 @@ class Precision(_Confusion):
 
     `average="binary"` scores class 1, from two logits or from one that is positive for it.
     "micro" pools all `num_classes`, and "macro" averages those that were predicted or labelled.
-    A score without a denominator counts as 0.
+    A score without a denominator counts as 0. A prediction from NaN logits is wrong, and
+    so is any prediction for a label that is no class.
     """
 
     name: str = "precision"

@@ -1,8 +1,6 @@
 """Each finding, on a real small training with that fault caused on purpose."""
 
-import functools
 import itertools
-import time
 
 import jax
 import jax.numpy as jnp
@@ -91,19 +89,18 @@ def test_a_small_scale_that_was_never_applied_shows_when_it_moves(tmp_path):
     )
 
 
-@pytest.mark.parametrize("wait", [0.05, 0.0])
-def test_an_idle_device(tmp_path, wait):
-    progress, clock, x = js.Progress(), js.Clock(), jnp.ones((512, 512)) / 512
+@pytest.mark.parametrize(("waiting", "working", "is_idle"), [(0.06, 0.04, True), (0.04, 0.06, False)])
+def test_an_idle_device(tmp_path, waiting, working, is_idle):
+    now, progress = [1.0], js.Progress()
+    clock, update = js.Clock(lambda: now[0]), jax.jit(progress.update)
 
-    @functools.partial(jax.jit, static_argnums=2)
-    def step(w, snapshot, depth):
-        loss, grad = jax.value_and_grad(lambda w: functools.reduce(jnp.matmul, [w] * depth, x).mean() ** 2)(w)
-        return w - 0.1 * grad, progress.update(snapshot, loss)
+    def step(snapshot):
+        now[0] += working
+        return jax.block_until_ready(update(snapshot, 1.0))
 
-    carry = x, progress.init()
+    snapshot = progress.init()
     with js.RunLogger(tmp_path, clock=clock) as logger:
         for _ in range(25):
-            time.sleep(wait)
-            carry = clock.time(step)(*carry, 0 if wait else 6)
-            logger.log(carry[1])
-    assert [finding.kind for finding in js.diagnose(js.load(tmp_path))] == ["idle_device"] * bool(wait)
+            now[0] += waiting
+            logger.log(snapshot := clock.time(step)(snapshot))
+    assert [finding.kind for finding in js.diagnose(js.load(tmp_path))] == ["idle_device"] * is_idle

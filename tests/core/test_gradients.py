@@ -5,7 +5,7 @@ import optax
 import pytest
 
 import jaxstats as js
-from jaxstats._core import accelerator, cpu, tally
+from jaxstats._core import accelerator, cpu, norm, tally
 from tests.helpers import INF, NAN, assert_close
 
 LARGEST = float(np.finfo(np.float32).max)
@@ -15,14 +15,21 @@ PATHS = {
     "accelerator": lambda *args: accelerator.on_accelerator(*args[:3]),
 }
 
+SQUARES = {
+    "cpu": lambda arrays, _: norm.squares_on_cpu(arrays, partitioned=False),
+    "partitioned cpu": lambda arrays, _: norm.squares_on_cpu(arrays, partitioned=True),
+    "accelerator": lambda arrays, _: accelerator.sum_of_squares(arrays),
+}
+
 
 @pytest.fixture(params=PATHS)
 def path(request, monkeypatch):
     """Runs a test through each platform's kernels."""
     monkeypatch.setattr(tally, "run_passes", PATHS[request.param])
-    tally._measure.clear_cache()
+    monkeypatch.setattr(norm, "sum_of_squares", SQUARES[request.param])
+    tally._measure.clear_cache(), norm._in_float64.clear_cache()
     yield
-    tally._measure.clear_cache()
+    tally._measure.clear_cache(), norm._in_float64.clear_cache()
 
 
 def check_against_numpy(stats, leaves):
@@ -32,14 +39,14 @@ def check_against_numpy(stats, leaves):
     finite, infinite = values[np.isfinite(values)], np.isinf(values) & ~nan
     assert (stats.num_finite, stats.num_nan, stats.num_infinite) == (len(finite), nan.sum(), infinite.sum())
     peak = np.abs(finite).max(initial=0)
-    norm = min(float(peak) * float(np.linalg.norm(finite / (peak or 1))), float(np.finfo(stats.global_norm.dtype).max))
-    assert_close(stats.global_norm, NAN if nan.any() else INF if infinite.any() else norm, 1e-4)
+    size = min(float(peak) * float(np.linalg.norm(finite / (peak or 1))), float(np.finfo(stats.global_norm.dtype).max))
+    assert_close(stats.global_norm, NAN if nan.any() else INF if infinite.any() else size, 1e-4)
     assert_close((stats.min_value, stats.max_value), (finite.min(), finite.max()) if len(finite) else (0, 0), 1e-6)
     assert_close(stats.mean_value, np.sum(finite / max(len(finite), 1)), 1e-4, 1e-6 * peak)
 
 
 @pytest.mark.parametrize(
-    ("make", "norm"),
+    ("make", "expected"),
     [
         (lambda: jnp.full(1000, 10, jnp.float16), 316.228),
         (lambda: jnp.full(1000, 1e-4, jnp.float16), 3.163e-3),
@@ -52,9 +59,9 @@ def check_against_numpy(stats, leaves):
         (lambda: [jnp.zeros(3), jnp.zeros((0, 2))], 0),
     ],
 )
-def test_norm_neither_overflows_nor_underflows(path, make, norm):
+def test_norm_neither_overflows_nor_underflows(path, make, expected):
     stats = js.gradient_stats(make())
-    assert_close(stats.global_norm, norm, 1e-4)
+    assert_close((stats.global_norm, norm.norm_of(make())), (expected, expected), 1e-4)
     assert stats.is_healthy and np.isfinite(stats.mean_value)
 
 
@@ -77,6 +84,24 @@ def test_one_nan_among_millions(path, size):
     stats = js.gradient_stats(jnp.ones(size).at[size // 3].set(NAN))
     assert stats.num_nan == 1
     assert_close(stats.mean_value, 1)
+
+
+@pytest.mark.parametrize("shape", [(2, 2**16 - 1), (2, 2**16), (2**16 - 1,), (70_000, 2), (3, 200, 2, 400)])
+def test_counts_of_flaws_do_not_run_into_each_other(path, shape):
+    leaves = [jnp.full(shape, INF), jnp.full(shape, NAN), jnp.full(shape, 3e38)]
+    rows = js.layer_stats(leaves)
+    for i, leaf in enumerate(leaves):
+        check_against_numpy(jax.tree.map(lambda x, i=i: x[i], rows), [leaf])
+
+
+def test_stacked_rows_keep_their_order_among_other_leaves(path):
+    rng = np.random.default_rng(0)
+    shapes = {"a": (600,), "b_stack": (3, 4, 600), "c": (3, 600), "d": (600,), "e_stack": (3, 4, 600), "f_stack": (3,)}
+    tree = {name: jnp.asarray(rng.normal(size=shape), jnp.float32) for name, shape in shapes.items()}
+    rows = js.layer_stats(tree, stacked="stack")
+    slices = [part for name, x in tree.items() for part in (x if "stack" in name else [x])]
+    for i, part in enumerate(slices):
+        check_against_numpy(jax.tree.map(lambda x, i=i: x[i], rows), [part])
 
 
 def test_empty_tree():
@@ -109,7 +134,7 @@ DTYPES = ["float16", "bfloat16", "float32", "float64", "float8_e4m3fn", "float8_
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_random_trees_match_float64(path, dtype):
     rng, info = np.random.default_rng(DTYPES.index(dtype)), jnp.finfo(dtype)
-    shapes = [(), (0, 3), (4099,), (3, 5, 7), (3, 5, 7), (3, 5, 7), (2, 8192)]
+    shapes = [(), (0, 3), (4099,), (3, 5, 7), (3, 5, 7), (3, 5, 7), (2, 8192), (4099,), (600, 3), (2, 8192)]
     with jax.enable_x64(dtype == "float64"):
         for trial in range(30):
             leaves = []
@@ -120,7 +145,8 @@ def test_random_trees_match_float64(path, dtype):
                 if trial % 3 == 0 and x.size:
                     x.flat[rng.integers(x.size, size=2)] = rng.choice([INF, -INF, NAN][: 2 + trial % 2], 2)
                 leaves.append(jnp.asarray(x.astype(jnp.dtype(dtype))))
-            check_against_numpy(js.gradient_stats(leaves), leaves)
+            check_against_numpy(stats := js.gradient_stats(leaves), leaves)
+            assert_close(norm.norm_of(leaves), stats.global_norm)
 
 
 def test_rows_match_numpy_and_merge_to_the_whole(path):
@@ -138,7 +164,8 @@ def test_rows_match_numpy_and_merge_to_the_whole(path):
 
 def test_one_bad_run_under_vmap_leaves_the_others_exact(path):
     runs = jnp.array([[3.0, 4.0], [NAN, 1.0], [3e30, 4e30]])
-    assert_close(jax.vmap(js.gradient_stats)(runs).global_norm, np.array([5, NAN, 5e30]))
+    for found in (jax.vmap(js.gradient_stats)(runs).global_norm, jax.jit(jax.vmap(norm.norm_of))(runs)):
+        assert_close(found, np.array([5, NAN, 5e30]))
 
 
 def test_statistics_are_detached():

@@ -1,8 +1,10 @@
 import pickle
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import jaxstats as js
@@ -61,3 +63,29 @@ def test_disabled_ignores_a_restored_scale():
 def test_bad_settings(name, value):
     with pytest.raises(ValueError, match=f"{name} must be .*got {value}"):
         js.GradScaler(**{name: value})
+
+
+def test_follows_torch():
+    torch = pytest.importorskip("torch")
+    flags = np.random.default_rng(1).random(300) > 0.2
+    settings = {"init_scale": 2.0**10, "growth_factor": 4.0, "backoff_factor": 0.25, "growth_interval": 3}
+    theirs, weight = torch.amp.GradScaler("cpu", **settings), torch.zeros((), requires_grad=True)
+    optimizer, expected = torch.optim.SGD([weight], lr=1.0), []
+    for finite in flags:
+        optimizer.zero_grad()
+        theirs.scale(weight * (1.0 if finite else np.inf)).backward()
+        theirs.step(optimizer)
+        theirs.update()
+        expected.append((theirs.get_scale(), weight.item()))
+
+    tx = js.guard(optax.sgd(1.0), scaler=js.GradScaler(**settings, min_scale=2.0**-100, max_scale=2.0**100))
+
+    def step(carry, slope):
+        weight, state = carry
+        _, grad = js.value_and_grad(lambda w: w * slope, state)(weight)
+        update, state = tx.update(grad, state)
+        return (weight + update, state), (js.telemetry(state).scaler.scale, weight + update)
+
+    start = jnp.zeros(())
+    _, found = jax.lax.scan(step, (start, tx.init(start)), np.where(flags, 1.0, np.inf))
+    chex.assert_trees_all_equal(np.array(found).T, np.array(expected, np.float32))

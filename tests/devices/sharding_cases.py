@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxstats as js
 from jaxstats import metrics
+from jaxstats._core import accelerator, tally
 from tests.helpers import NAN, assert_close, assert_same
 
 RNG = np.random.default_rng(0)
@@ -180,3 +181,46 @@ def test_a_timed_logged_run_restores_onto_another_mesh(tmp_path, mode):
         assert_same((restored, js.adopt(fresh[0], carry[0])), (carry, carry[0]))
         assert restored[0].inner_state[0].mu["rows"].addressable_shards[0].data.shape == (2, 24)
         assert js.telemetry(step(restored, grads)[0]).step_count == 5
+
+
+def test_unreduced_gradients_are_refused_with_the_remedy():
+    with jax.set_mesh(mesh := make_mesh("explicit")):
+        x = place(GRADS["rows"], P("x"), mesh)
+        grads = jnp.einsum("bi,bj->ij", x, x, out_sharding=P(unreduced={"x"}))
+        tx = js.guard(optax.sgd(1.0), accumulate=2)
+        for use in (js.gradient_stats, lambda grads: tx.update(grads, tx.init(jnp.ones(grads.shape)))):
+            with pytest.raises(ValueError, match="Reduce the gradients first"):
+                jax.jit(use)(grads)
+        assert_close(js.gradient_stats(jax.sharding.reshard(grads, P())).global_norm, np.linalg.norm(GRADS["rows"].T @ GRADS["rows"]))
+
+
+def test_weights_and_losses_that_differ_between_devices():
+    def window(losses, weights):
+        seen = optax.GradientTransformationExtraArgs(lambda _: (), lambda g, s, p, value, **_: ((g[0], value), s))
+        tx, updates = js.guard(seen, accumulate=2, axis_name="i"), None
+        state = tx.init((0.0, 0.0))
+        for i in range(2):
+            updates, state = tx.update((float(i), 0.0), state, value=losses[i], weight=weights[i])
+        return updates
+
+    losses, weights = np.array([[1, 2], [NAN, 3], [4, 5], [6, 7]]), np.array([[1, 2], [0, 3], [4, 0], [1, 1]])
+    share, loss = jax.pmap(window, "i")(losses, weights)
+    assert_close((share, loss), (0.5, np.nansum(losses * weights) / weights.sum()))
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_the_accelerators_figures_equal_those_of_one_device(mode, monkeypatch):
+    grads = {name: RNG.normal(size=(512, 1024)).astype(np.float32) for name in SPECS}
+    grads |= {"vector": GRADS["rows"][0], "other vector": GRADS["rows"][1]}
+    grads["both"][-1, -1], specs = NAN, SPECS | {"vector": P("x"), "other vector": P()}
+
+    def stats(grads, axis_name=None):
+        return grads, js.layer_stats(grads, axis_name=axis_name)
+
+    expected = jax.jit(stats)(grads)[1]
+    monkeypatch.setattr(tally, "run_passes", lambda *args: accelerator.on_accelerator(*args[:3]))
+    tally._measure.clear_cache()
+    with jax.set_mesh(mesh := make_mesh(mode)):
+        found = sharded(stats, mode, specs, mesh)(place(grads, specs, mesh))[1]
+    tally._measure.clear_cache()
+    assert_close(found, expected, 1e-4, 1e-7)

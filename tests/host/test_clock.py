@@ -1,12 +1,10 @@
-import threading
-
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxstats as js
-from tests.helpers import assert_close
+from jaxstats._host import clock as clock_module
+from tests.helpers import assert_close, busy_device
 
 
 class Lab:
@@ -90,21 +88,14 @@ def test_time_carries_on_exactly_after_a_month_and_a_restart():
     assert s.elapsed - month == pytest.approx(0.001, abs=1e-8)
 
 
-def test_does_not_wait_for_the_device_and_survives_donation():
-    gate, progress, clock = threading.Event(), js.Progress(), js.Clock()
-
-    def heavy(carry):
-        x = jax.lax.fori_loop(0, 30, lambda _, x: jnp.tanh(x @ x), carry[0])
-        return x, progress.update(carry[1], x[0, 0])
-
-    step, carry = clock.time(jax.jit(heavy, donate_argnums=0)), (jnp.ones((512, 512)), progress.init())
-    clock._watcher.submit(gate.wait, 60)  # The books fall behind, so they meet donated snapshots.
-    for _ in range(4):
-        carry = step(carry)
-    running = not carry[0].is_ready()
-    gate.set()
-    assert running and clock.stamp(carry)[1].gpu_timing_stats.count == 3
-    step(clock.stamp(carry))
+def test_does_not_wait_for_the_device_and_survives_donation(monkeypatch):
+    progress, clock = js.Progress(), js.Clock()
+    step, snapshot = clock.time(jax.jit(progress.update, donate_argnums=0)), progress.init()
+    with busy_device(monkeypatch, clock_module):  # The books fall behind, so they meet donated snapshots.
+        for _ in range(4):
+            snapshot = step(snapshot, 1.0)
+    assert clock.stamp(snapshot).gpu_timing_stats.count == 3
+    step(clock.stamp(snapshot), 1.0)
     assert step.__wrapped__._cache_size() == 1
 
 

@@ -15,7 +15,7 @@ import pytest
 
 import jaxstats as js
 from jaxstats._host import logger as logger_module
-from tests.helpers import INF, NAN, last, run_steps
+from tests.helpers import INF, NAN, busy_device, last, run_steps
 
 
 def logged(directory, record, *, options=None, **arguments):
@@ -132,13 +132,11 @@ def test_records_outlive_donation_and_the_queue_is_bounded(tmp_path, monkeypatch
     assert gate.seen == [(i, {"x": i, "host": i}) for i in range(12)]
 
 
-def test_log_does_not_wait_for_the_device(tmp_path):
-    slow = jax.jit(lambda x: jax.lax.fori_loop(0, 100, lambda _, x: jnp.tanh(x @ x), x)[0, 0])
-    with js.RunLogger(tmp_path) as logger:
-        logger.log({"x": slow(jnp.ones((512, 512)))}, step=0)
-        logger.flush()
-        logger.log({"x": (x := slow(jnp.ones((512, 512))))}, step=1)
-        assert not x.is_ready()
+def test_log_does_not_wait_for_the_device(tmp_path, monkeypatch):
+    with js.RunLogger(tmp_path) as logger, busy_device(monkeypatch, logger_module):
+        for step in range(3):
+            logger.log({"x": jnp.float32(step)}, step=step)
+    assert js.load(tmp_path)["x"].tolist() == [0, 1, 2]
 
 
 def test_a_writers_failure_reaches_the_caller_and_spares_the_rest(tmp_path):

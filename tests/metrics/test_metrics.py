@@ -98,7 +98,7 @@ def test_a_mask_broadcasts_but_never_enlarges():
         jax.eval_shape(mean.update, mean.init(), jnp.ones(3), jnp.ones((3, 1)))
 
 
-@pytest.mark.parametrize(("logits", "labels"), [((4, 3), (5,)), ((4, 3), (4, 3)), ((4, 3), (4, 1)), ((4, 1), (4,))])
+@pytest.mark.parametrize(("logits", "labels"), [((4, 3), (5,)), ((4, 3), (4, 3)), ((4, 3), (4, 1)), ((4, 1), (5,))])
 @pytest.mark.parametrize("metric", [m.Accuracy(), m.Recall(average="macro", num_classes=3)])
 def test_wrong_shapes_raise_with_both(metric, logits, labels):
     with pytest.raises(ValueError) as error:
@@ -142,3 +142,54 @@ def test_definition_from_a_metric():
     definition = js.MetricDefinition.from_metric("valid/top1", m.Accuracy())
     assert definition == dataclasses.replace(m.Accuracy().definition, metric_id="valid/top1")
     assert definition.attributes == js.NumericAttributes(None, True)
+
+
+def score(metric, *inputs):
+    return jax.jit(lambda *inputs: metric.compute(metric.update(metric.init(), *inputs)))(*inputs)
+
+
+@pytest.mark.parametrize(("dtype", "classes"), [("uint8", 256), ("uint8", 300), ("int8", 128), ("bfloat16", 257)])
+def test_labels_of_a_narrow_type(dtype, classes):
+    labels = np.arange(min(classes, 256))
+    logits, labels = np.eye(classes, dtype="f")[labels], jnp.asarray(labels, dtype)
+    for metric in (m.Accuracy(), m.Accuracy(top_k=2), m.Recall(average="macro", num_classes=classes)):
+        assert score(metric, logits, labels) == 1
+
+
+@pytest.mark.parametrize("shapes", [((4, 1), (4,)), ((4, 1), (4, 1)), ((2, 2, 1), (2, 2)), ((4,), (4,))])
+@pytest.mark.parametrize("labels", [[1, 0, 0, 0], [0.9, 0.1, 0.1, 0.1]], ids=["hard", "smoothed"])
+def test_one_logit_for_each_label(shapes, labels):
+    logits, labels = np.reshape([2.0, -1, 3, -2], shapes[0]), np.reshape(labels, shapes[1])
+    assert [score(metric, logits, labels) for metric in (m.Accuracy(), m.Precision(), m.Recall())] == [0.75, 0.5, 1]
+
+
+@pytest.mark.parametrize("metric", [m.Accuracy(), m.Precision(), m.Recall(average="micro", num_classes=2)])
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+def test_one_hot_labels_of_two_classes_are_refused(metric, smoothing):
+    labels = np.abs(np.eye(2)[[0, 1, 1]] - smoothing)
+    with pytest.raises(ValueError, match="argmax"):
+        score(metric, labels, labels)
+
+
+@pytest.mark.parametrize("index", range(3))
+def test_micro_scores_count_stray_labels_and_nan_logits_as_wrong(index):
+    logits, labels = LOGITS.copy(), LABELS.copy()
+    logits[::7], labels[::4], labels[1::9] = NAN, 17, -100
+    predicted = np.where(np.isnan(logits[:, 0]), 99, logits.argmax(-1))
+    metric = [m.Precision, m.Recall, m.FBeta][index](average="micro", num_classes=6)
+    scores = functools.partial(sk.precision_recall_fscore_support, labels, predicted, average="micro")
+    check(metric, [logits, labels], lambda w: scores(sample_weight=w)[index])
+
+
+@pytest.mark.parametrize("average", ["binary", "micro", "macro"])
+def test_nan_logits_lower_the_precision(average):
+    logits, labels = np.array([-1, 1, NAN, NAN, 1, -1, NAN, NAN]), np.array([0, 1, 0, 1] * 2)
+    labels[4:6] = 1, 0
+    expected = 1 / 3 if average == "binary" else 0.5
+    assert_close(score(m.Precision(average=average, num_classes=2), logits, labels), expected)
+
+
+def test_twenty_million_float_weights_in_one_batch():
+    labels = (jnp.arange(20_000_000) % 2).astype(jnp.int8)
+    inputs = jnp.ones(labels.shape, jnp.float16), labels, jnp.float32(0.7)
+    assert_close([score(metric, *inputs) for metric in (m.Precision(), m.Accuracy())], [0.5, 0.5], 1e-4)

@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import optax
+import orbax.checkpoint as ocp
 import pytest
 from flax import serialization
 
@@ -74,3 +75,24 @@ def test_another_optimizer_or_model_is_refused(saved):
     for fresh in (js.guard(optax.sgd(0.1, 0.9)).init(PARAMS), js.guard(ADAM).init(PARAMS | {"a": jnp.ones(2)})):
         with pytest.raises(ValueError, match="the fresh state has"):
             js.adopt(fresh, saved)
+
+
+@pytest.mark.parametrize("whole", [True, False], ids=["the optimizer's state", "its opt_state"])
+def test_from_nnx_state_that_orbax_read_without_a_target(tmp_path, whole):
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    model = nnx.Dict(key=nnx.Linear(2, 2, rngs=nnx.Rngs(0)), value=nnx.Param(jnp.ones(3)))
+    old = nnx.Optimizer(model, js.guard(ADAM, **OLD), wrt=nnx.Param)
+    old.update(model, nnx.state(model, nnx.Param))
+    with ocp.StandardCheckpointer() as orbax:
+        orbax.save(tmp_path / "checkpoint", nnx.state(old))
+        orbax.wait_until_finished()
+        raw = orbax.restore(tmp_path / "checkpoint")
+
+    new = nnx.Optimizer(model, js.guard(ADAM, **OLD, history=js.NormHistory(4), accumulate=2), wrt=nnx.Param)
+    if whole:
+        nnx.update(new, js.adopt(nnx.state(new), raw))
+    else:
+        new.opt_state = js.adopt(new.opt_state, raw["opt_state"])
+    assert_close(new.opt_state.inner_state, old.opt_state.inner_state, 0)
+    assert_close(js.telemetry(new).layers, js.telemetry(old).layers, 0)
+    assert js.telemetry(new).history.num_steps == 1

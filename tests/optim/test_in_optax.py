@@ -1,5 +1,7 @@
 """The guard inside and around optax's own wrappers."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -100,8 +102,60 @@ def test_a_line_search_works_without_a_scaler():
         (optax.chain(scaled(SGD), scaled(SGD, name="second")), "one guard with a scaler"),
         (js.guard(scaled(SGD)), "outer one"),
         (js.track(), "no guard"),
+        (optax.conditionally_transform(scaled(SGD), lambda step: step > 3), "ConditionallyTransformState"),
+        (optax.contrib.sam(scaled(SGD), SGD), "SAMState"),
+        (optax.contrib.mechanize(scaled(SGD)), "MechanicState"),
     ],
 )
 def test_a_wrong_placement_raises(tx, message):
     with pytest.raises(ValueError, match=message):
         js.scale_loss(1.0, tx.init(PARAMS))
+
+
+class TrainingState(NamedTuple):
+    params: dict
+    opt_state: tuple
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        *(OUTERS[name] for name in ("chain", "inject_hyperparams", "schedule_free")),
+        lambda tx: optax.named_chain(("first", tx)),
+        lambda tx: optax.lookahead(tx, 2, 0.5),
+        lambda tx: optax.conditionally_mask(tx, lambda step: step > 3),
+        optax.contrib.split_real_and_imaginary,
+    ],
+)
+def test_a_scaler_may_stand_in_harmless_wrappers_and_training_states(wrap):
+    params = optax.LookaheadParams.init_synced(PARAMS)
+    assert js.scale_loss(1.0, TrainingState(PARAMS, wrap(scaled(SGD)).init(params))) == 4
+
+
+@pytest.mark.parametrize("mask", [None, ONLY_W, lambda params: {key: key == "w" for key in params}])
+def test_map_params_reaches_the_moments_and_the_window(mask):
+    tx = scaled(ADAM, layers={"include": "w"}, mask=mask, accumulate=2)
+    state = optax.tree.map_params(tx, lambda _, label: label, tx.init(PARAMS), LABELS)
+    assert state.inner_state[0].mu == state.monitors["grads"]["accumulation"].mean_gradients == LABELS
+    assert js.layer_names(PARAMS, include="w") == ("w",) and state.monitors["grads"]["layers"].global_norm.shape == (1,)
+
+
+def test_around_lookahead():
+    inner, params = optax.lookahead(SGD, 2, 0.5), optax.LookaheadParams.init_synced(PARAMS)
+    tx = js.guard(inner, accumulate=2, layers=True, mask=ONLY_W, watch=("updates", "params"))
+    state, expected, update = tx.init(params), inner.init(params), jax.jit(tx.update)
+    for _ in range(2):
+        zeros, state = update(PARAMS, state, params)
+        updates, state = update(PARAMS, state, params)
+        wanted, expected = inner.update(PARAMS, expected, params)
+        assert_close((updates, zeros), (wanted, optax.tree.zeros_like(wanted)))
+    record = js.telemetry(state)
+    assert_close((record.param_norm, record.update_norm), (3, optax.tree.norm(wanted.fast)))
+    assert record.layers.global_norm.tolist() == [0, 3]
+
+
+@pytest.mark.parametrize("wrap", [lambda tx: tx, lambda tx: optax.chain(optax.clip(9.0), tx)])
+def test_multi_steps_inside_is_applied_only_when_it_steps(wrap):
+    _, updates, records = run_steps(js.guard(wrap(optax.MultiSteps(SGD, 3))), [1.0, NAN, 1.0, 1.0, 1.0])
+    assert records.applied.tolist() == (updates != 0).tolist() == [False, False, False, True, False]
+    assert (records.applied_steps[-1], records.consecutive_skips.tolist()) == (1, [0, 1, 0, 0, 0])

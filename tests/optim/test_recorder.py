@@ -68,3 +68,37 @@ def test_probes_name_the_first_bad_activation_in_forward_order():
     assert recorder.incidents(recorder.update(recorder.init(), seen, value, probes=probes))[0].source == "middle"
     with pytest.raises(ValueError, match="probe_names"):
         recorder.update(recorder.init(), seen, value)
+
+
+def test_names_the_one_bad_layer_on_the_first_step():
+    grads = {"a": jnp.ones(1), "b": jnp.full(1, NAN)}
+    recorder = js.FlightRecorder(js.layer_names(grads))
+    (incident,) = recorder.incidents(record(recorder, run_steps(js.guard(optax.sgd(1.0), layers=True), grads)[2]))
+    assert incident.source == "b"
+
+
+@pytest.mark.parametrize("position", range(4, 8))
+@pytest.mark.parametrize("bad_loss", [True, False])
+def test_a_spoiled_window_is_one_incident_that_blames_its_batch(position, bad_loss):
+    grads = {"a": jnp.ones(16), "b": jnp.ones(16).at[position].set(NAN).at[position + 8].set(NAN)}
+    losses, recorder = grads["b" if bad_loss else "a"], js.FlightRecorder(["a", "b"])
+    records = run_steps(js.guard(optax.sgd(1.0), accumulate=4, layers=True), grads, value=losses)[2]
+    incidents = recorder.incidents(record(recorder, records, losses))
+    assert [(x.step, x.batch_id, x.source) for x in incidents] == [(n, 100 + n, "b") for n in (position + 1, position + 9)]
+    outcome = js.Outcome.NON_FINITE_LOSS if bad_loss else js.Outcome.NON_FINITE_GRADIENT
+    assert {x.outcome for x in incidents} == {outcome}
+
+
+def test_an_overflow_within_a_window_is_routine():
+    tx, recorder = js.guard(optax.sgd(1.0), accumulate=2, scaler=js.GradScaler()), js.FlightRecorder()
+    assert record(recorder, run_steps(tx, [INF, 1.0, 1.0, 1.0])[2]).num_incidents == 0
+
+
+@pytest.mark.parametrize(("good_steps", "first"), [(0, 10), (3, 7)])
+def test_an_overflow_that_backing_off_does_not_mend_is_an_incident(good_steps, first):
+    at_zero = jax.grad(jnp.linalg.norm)(jnp.zeros(2))
+    grads = jnp.stack([jnp.ones(2)] * good_steps + [at_zero] * 12)
+    records, recorder = run_steps(js.guard(optax.sgd(1.0), scaler=js.GradScaler()), grads)[2], js.FlightRecorder()
+    (incident,) = recorder.incidents(record(recorder, records))
+    assert incident.step == first and "lower loss scales have not helped" in incident.summary
+    assert not records.stalled.any()

@@ -1,0 +1,160 @@
+"""What an H100 would have to do for GPT-2 small, counted by XLA's GPU compiler. Nothing runs."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+import jaxstats as js
+from benchmarks.gpu_compiler import Program, compile_program, h100_mesh
+from benchmarks.harness import Row, gpt_shapes
+
+ADAMW = optax.adamw(1e-3)
+UNCHECKED = optax.chain(optax.clip_by_global_norm(1.0), ADAMW)
+IF_FINITE = optax.apply_if_finite(UNCHECKED, 100)
+EVERYTHING = {"layers": True, "watch": ("updates", "params")}
+WIDTH, HEADS, BATCH, CONTEXT = 768, 12, 8, 1024
+
+
+def guarded(**options: Any) -> optax.GradientTransformation:
+    return js.guard(ADAMW, max_grad_norm=1.0, scaler=js.GradScaler(), **options)
+
+
+def placed(tree: Any, mesh: Mesh, split_axis: int = 0) -> Any:
+    """Splits the matrices over the mesh, and replicates the rest."""
+
+    def place(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        spec = PartitionSpec(*[None] * split_axis, "rows") if x.ndim == 2 and min(x.shape) > 2 else PartitionSpec()
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, spec))
+
+    return jax.tree.map(place, tree)
+
+
+def gpt(depth: int, dtype: str = "float32", vocabulary: int = 50257) -> Any:
+    shapes = gpt_shapes(WIDTH, depth, vocabulary)
+    return jax.tree.map(lambda s: jax.ShapeDtypeStruct(s, jnp.dtype(dtype)), shapes, is_leaf=lambda s: isinstance(s, tuple))
+
+
+def stacked(tree: Any) -> Any:
+    """The blocks in one set of arrays, as a scan over layers has them."""
+    blocks = jax.tree.map(lambda *x: jax.ShapeDtypeStruct((len(x), *x[0].shape), x[0].dtype), *tree["blocks"])
+    return tree | {"blocks": blocks}
+
+
+def loss(params: Any, tokens: jax.Array) -> jax.Array:
+    """GPT-2, computed in bfloat16."""
+
+    def dense(x: jax.Array, layer: Any) -> jax.Array:
+        return x @ layer["w"] + layer["b"]
+
+    def normalize(x: jax.Array, layer: Any) -> jax.Array:
+        return jax.nn.standardize(x.astype(jnp.float32)).astype(x.dtype) * layer["gain"] + layer["shift"]
+
+    params = optax.tree.cast(params, jnp.bfloat16)
+    x = params["embed"][tokens] + params["position"]
+    for block in params["blocks"]:
+        heads = dense(normalize(x, block["n1"]), block["qkv"]).reshape(*tokens.shape, 3, HEADS, -1)
+        attended = jax.nn.dot_product_attention(*jnp.unstack(heads, axis=2), is_causal=True)
+        x += dense(attended.reshape(x.shape), block["out"])
+        x += dense(jax.nn.gelu(dense(normalize(x, block["n2"]), block["up"])), block["down"])
+    logits = (normalize(x, params["norm"]) @ params["embed"].T).astype(jnp.float32)
+    return optax.softmax_cross_entropy_with_integer_labels(logits[:, :-1], tokens[:, 1:]).mean()
+
+
+class Setting:
+    """A model on some devices. A *pass* is the size of one device's float32 parameters."""
+
+    def __init__(self, name: str, params: Any, grads: Any = None, devices: int = 1, split_axis: int = 0) -> None:
+        mesh = h100_mesh(devices)
+        self.name, self.place = name, lambda tree: placed(tree, mesh, split_axis)
+        self.params, self.grads = self.place(params), self.place(grads or params)
+        self.pass_bytes = sum(4 * math.prod(x.sharding.shard_shape(x.shape)) for x in jax.tree.leaves(self.params))
+
+    def measuring(self, fn: Callable[[Any], Any]) -> Program:
+        return compile_program(fn, self.grads)
+
+    def updating(self, tx: Any) -> Program:
+        def step(params: Any, state: Any, grads: Any) -> Any:
+            updates, state = tx.update(optax.tree.cast(grads, jnp.float32), state, params)
+            return optax.apply_updates(params, updates), state
+
+        return compile_program(step, self.params, self._state(tx), self.grads, donate=(0, 1))
+
+    def training(self, tx: Any, value_and_grad: Callable[[Any], Any]) -> Program:
+        def step(params: Any, state: Any, tokens: jax.Array) -> Any:
+            value, grads = value_and_grad(state)(params, tokens)
+            updates, state = tx.update(grads, state, params, value=value)
+            return optax.apply_updates(params, updates), state
+
+        tokens = self.place(jax.ShapeDtypeStruct((BATCH, CONTEXT), jnp.int32))
+        return compile_program(step, self.params, self._state(tx), tokens, donate=(0, 1))
+
+    def _state(self, tx: Any) -> Any:
+        return self.place(jax.eval_shape(tx.init, self.params))
+
+    def rows(
+        self, label: str, ours: Program, theirs: Program, limits: dict[str, float] | None = None, choose: Any = max
+    ) -> Iterator[Row]:
+        own, other, limits = ours.work(choose), theirs.work(), limits or {}
+        label = f"{self.name}{label}"
+        detail = f"{own['kernels']} / {other['kernels']}"
+        yield Row(f"{label}: kernels", own["kernels"] / other["kernels"], detail, limits.get("kernels"))
+        detail = f"{own['bytes'] / self.pass_bytes:.2f} / {other['bytes'] / self.pass_bytes:.2f} passes"
+        yield Row(f"{label}: bytes", own["bytes"] / other["bytes"], detail, limits.get("bytes"))
+        share, detail = ours.temporary_bytes / self.pass_bytes, f"against {theirs.temporary_bytes / self.pass_bytes:.3f}"
+        yield Row(f"{label}: temporary passes", share, detail, 0.05 if limits else None)
+        if own["collectives"]:
+            yield Row(f"{label}: collectives", own["collectives"], f"against {other['collectives']}", limits.get("collectives"))
+
+
+def _compile_time(label: str, ours: Program, unchecked: Program, at_most: float | None = None) -> Row:
+    detail = f"{ours.compile_seconds:.1f} s / {unchecked.compile_seconds:.1f} s of processor time"
+    return Row(f"{label} / unchecked: compile time", ours.compile_seconds / unchecked.compile_seconds, detail, at_most)
+
+
+def _statistics(setting: Setting, limits: dict[str, float] | None = None) -> Iterator[Row]:
+    programs = setting.measuring(js.gradient_stats), setting.measuring(optax.tree.norm)
+    yield from setting.rows("gradient_stats / norm", *programs, limits)
+
+
+def _guard(setting: Setting, limits: dict[str, float] | None = None, **options: Any) -> Iterator[Row]:
+    programs = setting.updating(guarded(**options)), setting.updating(IF_FINITE)
+    yield from setting.rows("guard / apply_if_finite", *programs, limits)
+
+
+def run(small: bool) -> Iterator[Row]:
+    depth = 4 if small else 12
+    one = Setting("", gpt(depth))
+    yield from _statistics(one, {"kernels": 1.0, "bytes": 1.1})
+    plain, full, peer = (one.updating(tx) for tx in (guarded(), guarded(**EVERYTHING), IF_FINITE))
+    yield from one.rows("guard / apply_if_finite", plain, peer, {"kernels": 1.0, "bytes": 1.03})
+    yield from one.rows("with layers and watches / apply_if_finite", full, peer, {"kernels": 1.75, "bytes": 1.56})
+    even = gpt(depth, vocabulary=50304)  # Padded, so that eight devices can share it.
+    yield from _guard(Setting("8 devices by rows, ", even, devices=8), {"kernels": 1.5, "bytes": 1.03, "collectives": 3})
+    window, multi_steps = one.updating(guarded(accumulate=4)), one.updating(optax.MultiSteps(UNCHECKED, 4))
+    yield from one.rows("accumulating call / MultiSteps", window, multi_steps, {"bytes": 0.75}, choose=min)
+    if small:
+        return
+
+    yield from one.rows("closing call / MultiSteps", window, multi_steps)
+    unchecked = one.updating(UNCHECKED)
+    yield from one.rows("guard / unchecked", plain, unchecked)
+    yield _compile_time("guard", plain, unchecked, 2.0)
+    yield _compile_time("with layers and watches", full, unchecked)
+    yield _compile_time("apply_if_finite", peer, unchecked)
+
+    narrow = Setting("bfloat16 gradients, ", gpt(depth), gpt(depth, "bfloat16"))
+    yield from _statistics(narrow)
+    yield from _guard(narrow)
+    scanned = Setting("stacked layers, ", stacked(gpt(depth)))
+    yield from _statistics(scanned)
+    yield from _guard(scanned, layers={"stacked": "blocks"})
+    yield from _guard(Setting("8 devices, layers and watches, ", even, devices=8), **EVERYTHING)
+    yield from _guard(Setting("8 devices by columns, ", even, devices=8, split_axis=1))
+    ours = one.training(guarded(), lambda state: js.value_and_grad(loss, state))
+    theirs = one.training(IF_FINITE, lambda _: jax.value_and_grad(loss))
+    yield from one.rows("with the backward pass, guard / apply_if_finite", ours, theirs)
