@@ -36,7 +36,9 @@ def placed(tree: Any, mesh: Mesh, split_axis: int = 0) -> Any:
 
 def gpt(depth: int, dtype: str = "float32", vocabulary: int = 50257) -> Any:
     shapes = gpt_shapes(WIDTH, depth, vocabulary)
-    return jax.tree.map(lambda s: jax.ShapeDtypeStruct(s, jnp.dtype(dtype)), shapes, is_leaf=lambda s: isinstance(s, tuple))
+    return jax.tree.map(
+        lambda s: jax.ShapeDtypeStruct(s, jnp.dtype(dtype)), shapes, is_leaf=lambda s: isinstance(s, tuple)
+    )
 
 
 def stacked(tree: Any) -> Any:
@@ -105,10 +107,18 @@ class Setting:
         yield Row(f"{label}: kernels", own["kernels"] / other["kernels"], detail, limits.get("kernels"))
         detail = f"{own['bytes'] / self.pass_bytes:.2f} / {other['bytes'] / self.pass_bytes:.2f} passes"
         yield Row(f"{label}: bytes", own["bytes"] / other["bytes"], detail, limits.get("bytes"))
-        share, detail = ours.temporary_bytes / self.pass_bytes, f"against {theirs.temporary_bytes / self.pass_bytes:.3f}"
+        share, detail = (
+            ours.temporary_bytes / self.pass_bytes,
+            f"against {theirs.temporary_bytes / self.pass_bytes:.3f}",
+        )
         yield Row(f"{label}: temporary passes", share, detail, 0.05 if limits else None)
         if own["collectives"]:
-            yield Row(f"{label}: collectives", own["collectives"], f"against {other['collectives']}", limits.get("collectives"))
+            yield Row(
+                f"{label}: collectives",
+                own["collectives"],
+                f"against {other['collectives']}",
+                limits.get("collectives"),
+            )
 
 
 def _compile_time(label: str, ours: Program, unchecked: Program, at_most: float | None = None) -> Row:
@@ -134,7 +144,9 @@ def run(small: bool) -> Iterator[Row]:
     yield from one.rows("guard / apply_if_finite", plain, peer, {"kernels": 1.0, "bytes": 1.03})
     yield from one.rows("with layers and watches / apply_if_finite", full, peer, {"kernels": 1.75, "bytes": 1.56})
     even = gpt(depth, vocabulary=50304)  # Padded, so that eight devices can share it.
-    yield from _guard(Setting("8 devices by rows, ", even, devices=8), {"kernels": 1.5, "bytes": 1.03, "collectives": 3})
+    yield from _guard(
+        Setting("8 devices by rows, ", even, devices=8), {"kernels": 1.5, "bytes": 1.03, "collectives": 3}
+    )
     window, multi_steps = one.updating(guarded(accumulate=4)), one.updating(optax.MultiSteps(UNCHECKED, 4))
     yield from one.rows("accumulating call / MultiSteps", window, multi_steps, {"bytes": 0.75}, choose=min)
     if small:

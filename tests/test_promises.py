@@ -39,7 +39,9 @@ def public_surface():
 
 def accepts_calls_of(released, current):
     """Whether `current` is the signature `released` with nothing but optional arguments added."""
-    before, after = (ast.parse(f"def f{re.sub('<.*?>', '...', text)}: pass").body[0].args for text in (released, current))
+    before, after = (
+        ast.parse(f"def f{re.sub('<.*?>', '...', text)}: pass").body[0].args for text in (released, current)
+    )
 
     def described(arguments):
         defaults = [None] * (len(arguments.args) - len(arguments.defaults)) + arguments.defaults
@@ -60,7 +62,9 @@ def broken(released, current):
     return [
         name
         for name, bracket, rest in (line.partition("(") for line in released)
-        if name not in now or bool(bracket) != bool(now[name]) or (bracket and not accepts_calls_of(bracket + rest, now[name]))
+        if name not in now
+        or bool(bracket) != bool(now[name])
+        or (bracket and not accepts_calls_of(bracket + rest, now[name]))
     ]
 
 

@@ -87,9 +87,7 @@ def bad_steps(s: Signals) -> dict[str, np.ndarray]:
     """The steps that were skipped, by cause, and those applied with a non-finite norm."""
     found = {}
     if key := s.own_key("guard/outcome"):
-        found = {
-            outcome_name(code): s.run.steps(key)[s.run[key] == code] for code in Outcome if is_skipped(code)
-        }
+        found = {outcome_name(code): s.run.steps(key)[s.run[key] == code] for code in Outcome if is_skipped(code)}
     found["non-finite norm"] = s.steps[~np.isfinite(s.norm) & ~is_skipped(s.own("guard/outcome"))]
     return {name: steps for name, steps in found.items() if len(steps)}
 

@@ -22,7 +22,7 @@ def _is_spec(node: object) -> bool:
 
 
 def _names(entries: Sequence[AxisName]) -> Axes:
-    return tuple(dict.fromkeys(jax.tree.leaves([tuple(x) if _is_spec(x) else x for x in entries])))
+    return tuple(dict.fromkeys(jax.tree.leaves([tuple(x) if isinstance(x, PartitionSpec) else x for x in entries])))
 
 
 def all_axes(axis_name: AxisName) -> Axes:
@@ -73,15 +73,15 @@ def replicated(value: jax.Array) -> jax.Array:
     return jax.sharding.reshard(value, sharding.update(spec=PartitionSpec())) if any(sharding.spec) else value
 
 
-def check_reduced(leaf: chex.Numeric) -> None:
+def check_reduced(tree: chex.ArrayTree) -> None:
     """Refuses a leaf of which each device holds only a term of the sum."""
-    leaf_type = jax.typeof(leaf)
-    if axes := leaf_type.sharding.spec.unreduced | leaf_type.manual_axis_type.unreduced:
-        raise ValueError(
-            f"A leaf of type {leaf_type} is unreduced over {sorted(axes)}, and the norm of "
-            "a sum cannot be had from its terms. Reduce the gradients first, with "
-            "jax.sharding.reshard to the parameters' sharding, or with psum in shard_map."
-        )
+    for leaf_type in map(jax.typeof, filter(is_measured, jax.tree.leaves(tree))):
+        if axes := leaf_type.sharding.spec.unreduced | leaf_type.manual_axis_type.unreduced:
+            raise ValueError(
+                f"A leaf of type {leaf_type} is unreduced over {sorted(axes)}, and the norm of "
+                "a sum cannot be had from its terms. Reduce the gradients first, with "
+                "jax.sharding.reshard to the parameters' sharding, or with psum in shard_map."
+            )
 
 
 @jax.custom_batching.custom_vmap

@@ -3,58 +3,60 @@
 import math
 import numbers
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 
 INT32_MAX = 2**31 - 1
 
 
-def is_traced(*trees: Any) -> bool:
+def is_traced(*trees: object) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
-def require(ok: Any, name: str, value: Any, expected: str, hint: str = "") -> None:
+def require(ok: object, name: str, value: object, expected: str, hint: str = "") -> None:
     if not ok:
         raise ValueError(f"{name} must be {expected}, got {value!r}. {hint}".rstrip())
 
 
-def _plain(value: Any) -> Any:
-    is_scalar_array = isinstance(value, (jax.Array, np.ndarray)) and value.ndim == 0
-    return value.item() if is_scalar_array and not is_traced(value) else value
+def _plain(value: object) -> object:
+    if isinstance(value, (jax.Array, np.ndarray)) and value.ndim == 0:
+        return value if is_traced(value) else value.item()
+    return value
 
 
-def check_integer(name: str, value: Any, minimum: int, maximum: int = INT32_MAX) -> None:
+def check_integer(name: str, value: object, minimum: int, maximum: int = INT32_MAX) -> None:
     hint = "It cannot be traced; under inject_hyperparams, list it in static_args."
     require(not is_traced(value), name, value, "a fixed integer", hint)
     value = _plain(value)
-    ok = isinstance(value, numbers.Integral) and not isinstance(value, bool)
-    require(ok and minimum <= value <= maximum, name, value, f"an integer from {minimum} to {maximum}")
+    ok = isinstance(value, numbers.Integral) and minimum <= int(value) <= maximum
+    require(ok and not isinstance(value, bool), name, value, f"an integer from {minimum} to {maximum}")
 
 
 def check_number(
     name: str,
-    value: Any,
+    value: object,
     expected: str = "a finite number above 0",
     test: Callable[[float], bool] = lambda x: 0 < x < math.inf,
     hint: str = "",
 ) -> None:
     value = _plain(value)
-    ok = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    require(ok and test(value), name, value, expected, hint)
+    ok = isinstance(value, numbers.Real) and test(float(value))
+    require(ok and not isinstance(value, bool), name, value, expected, hint)
 
 
-def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
+def check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
     require(value in choices, name, value, "one of " + ", ".join(map(repr, choices)))
 
 
-def check_name(name: str, value: Any) -> None:
+def check_name(name: str, value: object) -> None:
     require(isinstance(value, str) and value, name, value, "a non-empty string")
 
 
-def as_scalar(name: str, value: Any, dtype: Any = np.float32) -> jax.Array:
+def as_scalar(name: str, value: object, dtype: DTypeLike = np.float32) -> jax.Array:
     """Returns `value` as a detached scalar, or raises with its shape."""
-    if np.shape(value) != ():
-        raise ValueError(f"{name} must be a scalar, got shape {np.shape(value)}. Reduce it first, or use vmap.")
-    return jax.lax.stop_gradient(jax.numpy.asarray(value, dtype))
+    array = jax.numpy.asarray(value, dtype)
+    if array.ndim:
+        raise ValueError(f"{name} must be a scalar, got shape {array.shape}. Reduce it first, or use vmap.")
+    return jax.lax.stop_gradient(array)

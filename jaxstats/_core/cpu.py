@@ -79,7 +79,9 @@ def on_cpu(arrays: Arrays, rows: Sequence[int], dtype: DTypeLike, partitioned: b
     """A quick pass, and a careful one only on the rare steps that need it."""
     # A partitioned variadic reduce gathers, and so may a reshape or a bundle.
     if partitioned:
-        quick, careful = (functools.partial(_one_by_one, k) for k in (cpu_kernels.plain_quick, cpu_kernels.plain_careful))
+        quick, careful = (
+            functools.partial(_one_by_one, k) for k in (cpu_kernels.plain_quick, cpu_kernels.plain_careful)
+        )
     else:
         quick, careful = (functools.partial(_fused, flag) for flag in (False, True))
     sizes = np.repeat([x.size / n for x, n in zip(arrays, rows, strict=True)], rows)

@@ -8,7 +8,6 @@ that the compiler may partition.
 import functools
 from collections.abc import Callable
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -44,7 +43,7 @@ def plain_careful(x: jax.Array, rows: int, dtype: DTypeLike) -> Pass:
     )
 
 
-def _flip_negatives(bits: chex.Array) -> chex.Array:
+def _flip_negatives(bits: jax.Array | np.ndarray) -> jax.Array | np.ndarray:
     """Turns the bits of floats into integers of the same order, and back."""
     return bits ^ ((bits >> (8 * bits.dtype.itemsize - 1)) & np.iinfo(bits.dtype).max)
 

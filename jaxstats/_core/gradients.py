@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 
 from jaxstats._core import kernels
+from jaxstats._core.axes import AxisName
 from jaxstats._core.count import Count, add_words, as_real, subtract_words, zero_words
 from jaxstats._core.display import displayed
 from jaxstats._core.layers import Grouping, PathFilter
@@ -61,7 +64,7 @@ class GradientStats(NamedTuple):
         return ~(self.has_nan | self.has_inf)
 
     @property
-    def finite_ratio(self) -> Any:
+    def finite_ratio(self) -> chex.Numeric:
         """The finite share of the elements; 0 when there are none."""
         total = as_real(self.num_parameters.words)
         return as_real(self.finite_words) / (total + (total == 0).astype(total.dtype))
@@ -76,7 +79,7 @@ class GradientStats(NamedTuple):
         return _merge(self, other)
 
 
-def blank_stats(shape: tuple[int, ...], dtype: Any) -> GradientStats:
+def blank_stats(shape: tuple[int, ...], dtype: chex.ArrayDType) -> GradientStats:
     return GradientStats(*(jnp.zeros(shape, dtype) for _ in range(4)), *(zero_words(*shape) for _ in range(3)))
 
 
@@ -88,7 +91,7 @@ def _merge(a: GradientStats, b: GradientStats) -> GradientStats:
     finite = jnp.isfinite(norms[0]) & jnp.isfinite(norms[1])
     n, m = a.num_finite.astype(dtype), b.num_finite.astype(dtype)
 
-    def either(x: jax.Array, y: jax.Array, both: Any) -> jax.Array:
+    def either(x: jax.Array, y: jax.Array, both: Callable[[jax.Array, jax.Array], jax.Array]) -> jax.Array:
         x, y = x.astype(dtype), y.astype(dtype)
         return jnp.where(n == 0, y, jnp.where(m == 0, x, both(x, y)))
 
@@ -106,7 +109,7 @@ def _merge(a: GradientStats, b: GradientStats) -> GradientStats:
 
 
 @jax.jit
-def summarize(tally: Tally, factor: Any = 1.0) -> GradientStats:
+def summarize(tally: Tally, factor: chex.Numeric = 1.0) -> GradientStats:
     """The statistics of the tallied tree times a positive `factor`."""
     dtype = tally.sums.dtype
     factor = jnp.asarray(factor, dtype)
@@ -121,7 +124,7 @@ def summarize(tally: Tally, factor: Any = 1.0) -> GradientStats:
     return GradientStats(tally.norm(factor), low * factor, high * factor, mean * factor, finite, infinite, nan)
 
 
-def gradient_stats(tree: Any, *, axis_name: Any = None) -> GradientStats:
+def gradient_stats(tree: chex.ArrayTree, *, axis_name: AxisName = None) -> GradientStats:
     """Measures the float and complex leaves of `tree` in one pass.
 
     Args:
@@ -136,12 +139,12 @@ def gradient_stats(tree: Any, *, axis_name: Any = None) -> GradientStats:
 
 
 def layer_stats(
-    tree: Any,
+    tree: chex.ArrayTree,
     *,
     depth: int | None = None,
     include: PathFilter = None,
     stacked: PathFilter = None,
-    axis_name: Any = None,
+    axis_name: AxisName = None,
 ) -> GradientStats:
     """Like `gradient_stats`, with one row for each name of `layer_names`.
 

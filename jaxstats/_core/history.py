@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from types import ModuleType
 from typing import Any, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxstats._core.checks import as_scalar, check_integer, check_number, require
 from jaxstats._core.count import increment
@@ -37,15 +40,15 @@ class HistoryReport(NamedTuple):
       max_exceeds_cap: some clipped norm was above `max_grad_norm`.
     """
 
-    num_steps: Any
-    num_non_finite: Any
-    min: Any
-    max: Any
-    mean: Any
-    num_spikes: Any
-    all_non_negative: Any
-    clipping_non_expansive: Any
-    max_exceeds_cap: Any
+    num_steps: chex.Numeric
+    num_non_finite: chex.Numeric
+    min: chex.Numeric
+    max: chex.Numeric
+    mean: chex.Numeric
+    num_spikes: chex.Numeric
+    all_non_negative: chex.Numeric
+    clipping_non_expansive: chex.Numeric
+    max_exceeds_cap: chex.Numeric
 
 
 @displayed("norms_seen", "spikes_seen", "is_spike", "spike_threshold")
@@ -64,12 +67,16 @@ class HistoryState(NamedTuple):
     spike_threshold: jax.Array  # What the last norm was held against; 0 until the window is full.
 
 
-def _clipping_faults(xp: Any, norm: Any, clipped: Any, cap: Any) -> tuple[Any, Any]:
+def _clipping_faults(xp: ModuleType, norm: Any, clipped: Any, cap: Any) -> tuple[Any, Any]:
     """Whether clipping made a finite norm larger or invalid, and whether it left one above the cap."""
     if clipped is None:
         return False, False
     valid = xp.isfinite(clipped) & (clipped >= 0) & (clipped / _SLACK <= norm)
     return xp.isfinite(norm) & ~valid, cap is not None and clipped / _SLACK > cap
+
+
+def _single(name: str, value: chex.Numeric) -> jax.Array:
+    return as_scalar(name, narrow(value, jnp.float32))
 
 
 def report_of(state: HistoryState) -> HistoryReport:
@@ -122,18 +129,22 @@ class NormHistory:
             **{name: jnp.zeros((), bool) for name in ("saw_negative", "saw_expansion", "saw_excess", "is_spike")},
         )
 
-    def update(self, state: HistoryState, norm: Any, clipped: Any = None, max_grad_norm: Any = None) -> HistoryState:
+    def update(
+        self,
+        state: HistoryState,
+        norm: chex.Numeric,
+        clipped: chex.Numeric | None = None,
+        max_grad_norm: chex.Numeric | None = None,
+    ) -> HistoryState:
         """Takes in one norm and, to check the clipping, the norm after it and its cap."""
         if state.recent_norms.shape != (self.spike_window,):
             raise ValueError(
                 f"spike_window is {self.spike_window}, but the state's window has shape {state.recent_norms.shape}. "
                 "Carry a saved state over with jaxstats.adopt(fresh_state, saved_state)."
             )
-        norm, clipped, cap = (
-            None if x is None else as_scalar(name, narrow(x, jnp.float32))
-            for name, x in (("norm", norm), ("clipped", clipped), ("max_grad_norm", max_grad_norm))
-        )
-        assert norm is not None
+        norm = _single("norm", norm)
+        clipped = None if clipped is None else _single("clipped", clipped)
+        cap = None if max_grad_norm is None else _single("max_grad_norm", max_grad_norm)
         finite, window = jnp.isfinite(norm), jnp.asarray(state.recent_norms)
         full = window[0] > 0
         threshold = jnp.where(full, self._threshold(jnp, window), 0)
@@ -161,7 +172,7 @@ class NormHistory:
     def report(self, state: HistoryState) -> HistoryReport:
         return report_of(state)
 
-    def thresholds(self, norms: Any) -> np.ndarray:
+    def thresholds(self, norms: ArrayLike) -> np.ndarray:
         """Replays a finished series on the host: each norm's threshold, NaN until the window is full.
 
         >>> NormHistory(spike_window=2).thresholds([1.0, 3.0, 50.0])
@@ -178,7 +189,7 @@ class NormHistory:
             found = [self._threshold(np, windows[i : i + block]) for i in range(0, len(windows), block)]
         return np.where(start >= 0, np.concatenate(found)[np.maximum(start, 0)], np.nan)
 
-    def _threshold(self, xp: Any, window: Any) -> Any:
+    def _threshold(self, xp: ModuleType, window: Any) -> Any:
         ordered = xp.sort(window, axis=-1)
 
         def quantile(q: float) -> Any:
@@ -194,17 +205,17 @@ class NormHistory:
         return xp.minimum(median * multiple, xp.finfo(median.dtype).max)
 
 
-def _series(name: str, values: Any) -> np.ndarray:
+def _series(name: str, values: ArrayLike) -> np.ndarray:
     series = np.asarray(values, np.float64)
     require(series.ndim == 1, f"The shape of {name}", series.shape, "(steps,)", "Pass one run at a time.")
     return series
 
 
 def analyze_history(
-    norms: Any,
-    clipped: Any = None,
+    norms: ArrayLike,
+    clipped: ArrayLike | None = None,
     *,
-    max_grad_norm: Any = None,
+    max_grad_norm: ArrayLike | None = None,
     spike_window: int = 16,
     spike_multiplier: float = 10.0,
     spike_sigmas: float = 0.0,

@@ -3,8 +3,8 @@
 import dataclasses
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
 
+import chex
 import jax
 import numpy as np
 
@@ -33,7 +33,7 @@ def _join(keys: Sequence[str]) -> str:
     return "/".join(keys) or "."
 
 
-def _spell(key: Any) -> str:
+def _spell(key: object) -> str:
     """Escapes the separator, so that the key "a/b" and the path a, b stay apart."""
     return jax.tree_util.keystr((key,), simple=True).replace("\\", "\\\\").replace("/", "\\/")
 
@@ -57,10 +57,10 @@ class Grouping:
             except re.error as error:
                 require(False, name, pattern, expected, f"{str(error).capitalize()}.")
 
-    def rows(self, tree: Any) -> Rows:
+    def rows(self, tree: chex.ArrayTree) -> Rows:
         leaves = [(path, x) for path, x in jax.tree.leaves_with_path(unbox(tree)) if is_measured(x)]
         self._check_filters([_join([*map(_spell, path)]) for path, _ in leaves])
-        groups: dict[tuple[Any, ...], list[int]] = {}
+        groups: dict[tuple[tuple[object, ...], int | None], list[int]] = {}
         slices, start = [], 0
         for path, leaf in leaves:
             name = _join([*map(_spell, path)])
@@ -89,7 +89,7 @@ class Grouping:
 
 
 def layer_names(
-    tree: Any, *, depth: int | None = None, include: PathFilter = None, stacked: PathFilter = None
+    tree: chex.ArrayTree, *, depth: int | None = None, include: PathFilter = None, stacked: PathFilter = None
 ) -> tuple[str, ...]:
     """Returns the unique names of the rows that `layer_stats` gives with the same options.
 

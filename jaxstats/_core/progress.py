@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,8 +17,10 @@ from jaxstats._core.leaves import narrow
 from jaxstats._core.snapshot import SOURCE_UNITS, TrainingSnapshot, untimed
 from jaxstats._core.summation import add_to_mean, zero_sum
 
+_Amount = chex.Numeric | Count | None
 
-def _amount(name: str, value: Any) -> Any:
+
+def _amount(name: str, value: _Amount) -> Any:
     words = to_words(value)
     require(words.shape == (2,), f"The shape of {name}", words.shape[:-1], "()", "Sum it over the batch first.")
     require(isinstance(words, jax.Array) or Count(words) >= 0, name, value, "at least 0")
@@ -105,7 +108,13 @@ class Progress:
         )
 
     def update(
-        self, snapshot: TrainingSnapshot, loss: Any, *, samples: Any = None, units: Any = None, source_units: Any = None
+        self,
+        snapshot: TrainingSnapshot,
+        loss: chex.Numeric,
+        *,
+        samples: _Amount = None,
+        units: _Amount = None,
+        source_units: _Amount = None,
     ) -> TrainingSnapshot:
         """Counts one step. Give the step's own amounts where they differ from the settings'."""
         loss = as_scalar("loss", narrow(loss, jnp.float32))
@@ -135,7 +144,7 @@ class Progress:
             ),
         )
 
-    def _work(self, samples: Any, units: Any, source_units: Any) -> jax.Array:
+    def _work(self, samples: _Amount, units: _Amount, source_units: _Amount) -> jax.Array:
         samples = _amount("samples", self.batch_size if samples is None else samples)
         units = multiply_words(samples, to_words(self.sequence_length)) if units is None else _amount("units", units)
         if source_units is None:

@@ -2,15 +2,16 @@
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 
 from jaxstats._core.checks import as_scalar, check_choice, check_integer, check_number, require
 from jaxstats._core.count import increment
 from jaxstats._core.display import displayed
-from jaxstats._core.leaves import map_measured, widen
+from jaxstats._core.leaves import Tree, map_measured, widen
 
 
 @displayed("loss_scale", "good_streak", "overflows_since_growth")
@@ -29,7 +30,7 @@ class GradScalerStats(NamedTuple):
     enabled: jax.Array
 
 
-def multiply(tree: Any, factor: jax.Array) -> Any:
+def multiply(tree: Tree, factor: jax.Array) -> Tree:
     """Multiplies the float leaves in float32 or wider, and leaves them that wide."""
     return map_measured(lambda x: widen(x) * factor.astype(widen(x).dtype), tree)
 
@@ -77,7 +78,7 @@ class GradScaler:
         scale = self.init_scale if self.enabled else 1.0
         return ScalerState(jnp.asarray(scale, jnp.float32), jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32))
 
-    def update(self, state: ScalerState, finite: Any) -> ScalerState:
+    def update(self, state: ScalerState, finite: chex.Numeric) -> ScalerState:
         """Adjusts the scale after a step whose gradients were all `finite`, or not."""
         if not self.enabled:
             return state
@@ -90,11 +91,11 @@ class GradScaler:
         scale = jnp.clip(state.loss_scale * factor.astype(jnp.float32), float(self.min_scale), float(self.max_scale))
         return ScalerState(scale, jnp.where(grow, 0, streak), jnp.where(grow, 0, overflows))
 
-    def scale(self, state: ScalerState, loss: Any) -> Any:
+    def scale(self, state: ScalerState, loss: Tree) -> Tree:
         """Multiplies the loss by the scale, in float32 or wider."""
         return multiply(loss, self.stats(state).scale)
 
-    def unscale(self, state: ScalerState, grads: Any) -> Any:
+    def unscale(self, state: ScalerState, grads: Tree) -> Tree:
         """Divides gradients by the scale. They come back as float32 or wider."""
         return multiply(grads, 1 / self.stats(state).scale)
 

@@ -4,8 +4,7 @@ A sum is an array of shape (..., 2): the rounded total, and what the rounding lo
 In float32 that gives about 48 bits.
 """
 
-from typing import Any
-
+import chex
 import jax
 import jax.numpy as jnp
 
@@ -14,12 +13,12 @@ def zero_sum(*shape: int) -> jax.Array:
     return jnp.zeros((*shape, 2), jnp.float32)
 
 
-def as_sum(value: Any) -> jax.Array:
+def as_sum(value: chex.Numeric) -> jax.Array:
     value = jnp.asarray(value, jnp.float32)
     return jnp.stack([value, jnp.zeros_like(value)], -1)
 
 
-def rounded(total: Any) -> Any:
+def rounded(total: jax.Array) -> jax.Array:
     return total[..., 0]
 
 

@@ -78,9 +78,7 @@ def _across_devices(tally: Tally, splits: Sequence[Axes], axes: Axes) -> Tally:
     )
 
 
-def run_passes(
-    arrays: Sequence[jax.Array], rows: Sequence[int], dtype: DTypeLike, partitioned: bool
-) -> kernels.Pass:
+def run_passes(arrays: Sequence[jax.Array], rows: Sequence[int], dtype: DTypeLike, partitioned: bool) -> kernels.Pass:
     """Measures `rows[i]` slices of each `arrays[i]`, none of them empty."""
     return lax.platform_dependent(
         cpu=lambda: on_cpu(arrays, rows, dtype, partitioned),
@@ -123,13 +121,10 @@ def _measure(
     return total, tally if groups == [[i] for i in range(len(sizes))] else _merge(tally, groups)
 
 
-def measure(
-    tree: chex.ArrayTree, rows: Rows | None = None, axis_name: AxisName = None
-) -> tuple[Tally, Tally | None]:
+def measure(tree: chex.ArrayTree, rows: Rows | None = None, axis_name: AxisName = None) -> tuple[Tally, Tally | None]:
     """Returns the detached tally of the whole tree and, from the same pass, that of `rows`."""
     leaves = [x for x in jax.tree.leaves(tree) if is_measured(x)]
-    for leaf in leaves:
-        check_reduced(leaf)
+    check_reduced(leaves)
     splits, axes = split_axes(tree, axis_name), all_axes(axis_name)
     partitioned = may_be_partitioned(leaves)
     return _measure(lax.stop_gradient(leaves), rows, splits, axes, partitioned)

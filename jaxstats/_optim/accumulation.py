@@ -1,7 +1,6 @@
 """The mean gradient and loss of several calls, and one optimizer step for them all."""
 
 import dataclasses
-import math
 from collections.abc import Callable
 from typing import ClassVar, NamedTuple
 
@@ -12,7 +11,7 @@ import optax
 from jax import lax
 
 from jaxstats._core.axes import in_any_run
-from jaxstats._core.checks import as_scalar, check_number, is_traced
+from jaxstats._core.checks import is_traced
 from jaxstats._core.leaves import is_measured, map_measured, select, wide_dtype, widen, zeros_like
 from jaxstats._core.quantity import Catalog, Quantity
 from jaxstats._optim.counters import Counters
@@ -26,14 +25,6 @@ class Window(NamedTuple):
     mean_gradients: optax.Updates  # Unscaled, in float32 or wider.
     mean_loss: jax.Array
     window_is_clean: jax.Array
-
-
-def checked_weight(weight: chex.Numeric) -> jax.Array:
-    """A traced weight cannot be refused, so a bad one spoils its window as a NaN."""
-    scalar = as_scalar("weight", weight)
-    if not is_traced(weight):
-        check_number("weight", float(weight), "finite and at least 0", lambda x: 0 <= x < math.inf)
-    return jnp.where(jnp.isfinite(scalar) & (scalar >= 0), scalar, jnp.nan)
 
 
 def _measured_leaves(fn: Callable[[jax.Array], jax.Array], tree: chex.ArrayTree) -> chex.ArrayTree:
@@ -91,7 +82,7 @@ class Accumulation(Part[Window]):
         return Window(
             calls_in_window=batch.open_calls,
             mean_gradients=_measured_leaves(carried, batch.grads),
-            mean_loss=carried(state.mean_loss if batch.loss is None else batch.loss),
+            mean_loss=carried(state.mean_loss if batch.loss is None else jnp.asarray(batch.loss)),
             window_is_clean=step.measurement.stats.is_healthy & batch.has_finite_loss,
         )
 
@@ -105,7 +96,7 @@ class Accumulation(Part[Window]):
 
 
 def _can_hold(means: optax.Updates, updates: optax.Updates) -> bool:
-    if jax.tree.structure(means) != jax.tree.structure(updates):
+    if jax.tree.structure(means) != jax.tree.structure(updates):  # type: ignore[operator]
         return False
     pairs = zip(jax.tree.leaves(means), jax.tree.leaves(updates), strict=True)
     return all(is_measured(x) and (x.shape, x.dtype) == (y.shape, wide_dtype(y)) for x, y in pairs)

@@ -37,7 +37,7 @@ def _is_ours(node: object) -> bool:
     return restored or isinstance(node, (GuardState, TrackState))
 
 
-def _strip(tree: chex.ArrayTree, monitors: _Monitors) -> chex.ArrayTree:
+def _strip(tree: optax.OptState, monitors: _Monitors) -> chex.ArrayTree:
     """Returns the state as it would be without jaxstats, and collects what it leaves out."""
 
     def unwrap(node: chex.ArrayTree) -> chex.ArrayTree:
@@ -49,7 +49,7 @@ def _strip(tree: chex.ArrayTree, monitors: _Monitors) -> chex.ArrayTree:
     return jax.tree.map(unwrap, tree, is_leaf=_is_ours)
 
 
-def _addressed(tree: chex.ArrayTree) -> dict[_Address, chex.Numeric]:
+def _addressed(tree: optax.OptState) -> dict[_Address, chex.Numeric]:
     """Keys leaves by their names and their rank among namesakes, since places in a chain shift."""
     namesakes = defaultdict(list)
     leaves = jax.tree.leaves_with_path(_plain(tree))

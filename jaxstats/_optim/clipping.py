@@ -15,11 +15,10 @@ from jaxstats._core.axes import Axes, AxisName, split_axes
 from jaxstats._core.checks import as_scalar, check_number, is_traced
 from jaxstats._core.leaves import is_measured, map_measured, narrow, widen
 from jaxstats._core.quantity import Catalog, Quantity
-from jaxstats._core.tally import Tally
 from jaxstats._optim.counters import Counters
 from jaxstats._optim.part import Scalar, latest
 from jaxstats._optim.state import Stored
-from jaxstats._optim.step import Batch, Clip, Step
+from jaxstats._optim.step import Batch, Clip, Measurement, Step
 
 MaxNorm = chex.Numeric | Callable[[jax.Array], chex.Numeric]
 _HUGE = 2.0**64
@@ -75,7 +74,9 @@ _Operands = tuple[list[jax.Array], jax.Array, jax.Array]
 
 
 @_differentiable.defjvp
-def _differentiable_jvp(splits: tuple[Axes, ...], primals: _Operands, tangents: _Operands) -> tuple[jax.Array, jax.Array]:
+def _differentiable_jvp(
+    splits: tuple[Axes, ...], primals: _Operands, tangents: _Operands
+) -> tuple[jax.Array, jax.Array]:
     leaves, factor, _ = primals
     norm = _differentiable(splits, *primals)
     change = jnp.zeros_like(norm)
@@ -89,9 +90,10 @@ def _differentiable_jvp(splits: tuple[Axes, ...], primals: _Operands, tangents: 
 
 
 def clip_factors(
-    grads: optax.Updates, tally: Tally, unscale: jax.Array, limit: jax.Array, axis_name: AxisName
+    measurement: Measurement, unscale: jax.Array, limit: jax.Array, axis_name: AxisName
 ) -> tuple[jax.Array, jax.Array]:
-    """Two factors that unscale `grads` and clip them. As one, they could flush to zero."""
+    """Two factors that unscale the gradients and clip them. As one, they could flush to zero."""
+    grads, tally = measurement.grads, measurement.total
     dtype = tally.sums.dtype
     unscale, limit = unscale.astype(dtype), limit.astype(dtype)
     norm = tally.norm(unscale)

@@ -25,7 +25,11 @@ def scale_loss(loss: chex.Numeric, opt_state: optax.OptState) -> chex.Numeric:
 
 
 def value_and_grad(
-    fn: Callable[..., Any], opt_state: optax.OptState, *, transform: Callable[..., Any] = jax.value_and_grad, **kwargs: object
+    fn: Callable[..., Any],
+    opt_state: optax.OptState,
+    *,
+    transform: Callable[..., Any] = jax.value_and_grad,
+    **kwargs: object,
 ) -> Callable[..., Any]:
     """Like `jax.value_and_grad`: gives the unscaled loss, and the scaled gradients that the guard expects.
 

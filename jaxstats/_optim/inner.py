@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from typing import TypeAlias
 
 import chex
 import jax
@@ -11,10 +12,10 @@ from jax import lax
 
 from jaxstats._core.checks import is_traced, require
 from jaxstats._core.leaves import is_measured, select, wide_dtype, zeros_like
-from jaxstats._core.tape import Tape, Values
+from jaxstats._core.tape import Slot, Tape, Values
 from jaxstats._optim.step import Applied, Norms
 
-Optimizer = optax.GradientTransformation | optax.MultiSteps
+Optimizer: TypeAlias = optax.GradientTransformation | optax.MultiSteps
 Result = tuple[optax.Updates, optax.OptState]
 Norm = Callable[[optax.Updates], jax.Array]
 
@@ -66,10 +67,10 @@ def _run_in_place(tape: Tape[Result], ok: jax.Array, old_state: optax.OptState, 
     results would take a copy of the state. All others, such as matrix products and
     callbacks, give what they gave then.
     """
-    slots, structure = jax.tree.flatten(tape.slots[1])
-    olds = structure.flatten_up_to(old_state)
-    places = {slot: i for i, slot in enumerate(slots)}
-    kept: dict[int, chex.Numeric] = {}
+    _, state_slots = tape.slots
+    olds: Values = {}
+    jax.tree.map(olds.setdefault, state_slots, old_state)
+    kept: Values = {}
 
     values = dict(tape.constants)
     if trial is not None:
@@ -81,14 +82,18 @@ def _run_in_place(tape: Tape[Result], ok: jax.Array, old_state: optax.OptState, 
             values |= operation.run(values)
         else:
             values |= {slot: trial[slot] for slot in operation.outputs}
-        for slot in places.keys() & operation.outputs:
-            i = places[slot]
-            kept[i] = _keep(ok, values[slot], olds[i])
-            if jax.typeof(kept[i]) == jax.typeof(values[slot]):
-                values[slot] = kept[i]
+        for slot in olds.keys() & operation.outputs:
+            kept[slot] = _keep(ok, values[slot], olds[slot])
+            if jax.typeof(kept[slot]) == jax.typeof(values[slot]):
+                values[slot] = kept[slot]
 
-    state = [kept[i] if i in kept else _keep(ok, values[slot], olds[i]) for i, slot in enumerate(slots)]
-    return tape.result(values)[0], structure.unflatten(state)
+    def leaf(slot: Slot, old: chex.Numeric) -> chex.Numeric:
+        # One array may become several leaves, each with an old value of its own.
+        is_kept = slot in kept and old is olds[slot]
+        return kept[slot] if is_kept else _keep(ok, values[slot], old)
+
+    updates, _ = tape.result(values)
+    return updates, jax.tree.map(leaf, state_slots, old_state)
 
 
 def step_if(
@@ -102,11 +107,13 @@ def step_if(
 
     With `measure_updates`, the updates are measured first, and must be finite too.
     """
-    tape = Tape(step) if is_traced(ok) else None
-    trial = _run(tape) if tape and measure_updates else None
-    updates, state = step() if tape is None else tape.result(trial) if trial else ((), ())
+    tape, trial, update_norm = Tape(step) if is_traced(ok) else None, None, None
+    if tape is None:
+        updates, state = step()
+    elif measure_updates:
+        trial = _run(tape)
+        updates, _ = tape.result(trial)
 
-    update_norm = None
     if measure_updates:
         update_norm = jnp.where(ok, measure_updates(updates), 0)
         ok &= jnp.isfinite(update_norm)
@@ -115,8 +122,8 @@ def step_if(
         # parameters, so as to measure them while it overwrites them.
         ok &= param_norm != -1
 
-    if tape:
-        updates, state = _run_in_place(tape, ok, old_state, trial)
-    else:
+    if tape is None:
         state = jax.tree.map(lambda new, old: _keep(ok, new, old), state, old_state)
+    else:
+        updates, state = _run_in_place(tape, ok, old_state, trial)
     return Applied(_zero_unless(ok, updates), state, Norms(update_norm, param_norm))

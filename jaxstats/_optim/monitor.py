@@ -19,10 +19,13 @@ from jaxstats._optim.step import Batch, Measurement, Step
 class Monitor:
     """A named set of parts. None among `options` stands for a part that is off."""
 
-    def __init__(self, name: str, axis_name: AxisName, layers: Layers | None, options: Iterable[Part[Any] | None]) -> None:
+    def __init__(
+        self, name: str, axis_name: AxisName, layers: Layers | None, options: Iterable[Part[Any] | None]
+    ) -> None:
         check_name("name", name)
         self.name, self.axis_name, self._layers = name, axis_name, layers
-        self._parts = [part for part in (Counters(), Gradients(), layers, *options) if part]
+        parts = [Counters(), Gradients(), layers, *options]
+        self._parts: list[Part[Any]] = [part for part in parts if part]
 
     def init(self, params: optax.Params) -> dict[str, Stored]:
         return {self.name: {part.key: part.init(params) for part in self._parts}}
@@ -41,7 +44,7 @@ class Monitor:
         """Measures the `unfrozen` gradients, in the rows that the whole batch has."""
         rows = self._layers.rows(Layers.read(stored), batch.grads) if self._layers else None
         total, layers = measure(unfrozen, rows, self.axis_name)
-        return Measurement(summarize(total, batch.unscale), total, layers)
+        return Measurement(unfrozen, summarize(total, batch.unscale), total, layers)
 
     def record(self, stored: Stored, step: Step) -> dict[str, Stored]:
         new = {part.key: part.update(part.read(stored), step) for part in self._parts}

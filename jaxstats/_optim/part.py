@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Mapping
-from typing import ClassVar, Generic, TypeVar, cast
+from typing import Any, ClassVar, Generic, TypeVar, cast
 
 import chex
 import jax
@@ -14,8 +14,8 @@ from jaxstats._core.quantity import Catalog
 from jaxstats._optim.state import Stored
 from jaxstats._optim.step import Step
 
-State = TypeVar("State", bound=chex.ArrayTree)
-Report = Mapping[str, chex.ArrayTree]  # Some fields of `Telemetry`.
+State = TypeVar("State")
+Report = Mapping[str, object]  # Some fields of `Telemetry`.
 ADOPT = "Carry a saved state over with jaxstats.adopt(tx.init(params), saved_state)."
 
 
@@ -77,6 +77,6 @@ def latest(step: Step, new: State, old: State) -> State:
     return new if step.batch.is_due is True else select(step.batch.is_due, new, old)
 
 
-def fields(node: chex.ArrayTree) -> Mapping[str, chex.ArrayTree]:
+def fields(node: object) -> Mapping[str, Any]:
     """A NamedTuple that was restored without a target is a dict."""
-    return node if isinstance(node, Mapping) else node._asdict()  # type: ignore[union-attr]
+    return node if isinstance(node, Mapping) else node._asdict()  # type: ignore[attr-defined]

@@ -128,7 +128,13 @@ class FlightRecorder:
         return RecorderState(zero, jnp.zeros((), bool), jnp.copy(zero), frames(), frames(1 + self.latest))
 
     def update(
-        self, state: RecorderState, record: Telemetry, loss: chex.Numeric, *, batch_id: chex.Numeric | Count | None = None, probes: Probes = None
+        self,
+        state: RecorderState,
+        record: Telemetry,
+        loss: chex.Numeric,
+        *,
+        batch_id: chex.Numeric | Count | None = None,
+        probes: Probes = None,
     ) -> RecorderState:
         """Takes in one step.
 
@@ -145,14 +151,15 @@ class FlightRecorder:
         norms = self._norms(record, probes)
         if old.norms.shape != norms.shape or state.kept.trail_steps.shape != (1 + self.latest, 1 + self.context):
             raise ValueError("The state was made by a FlightRecorder with other settings. Start anew with init().")
-        if np.shape(batch_id) != ():
-            raise ValueError(f"batch_id must be one integer, got shape {np.shape(batch_id)}.")
+        batch_words = jnp.asarray(to_words(0 if batch_id is None else batch_id))
+        if batch_words.shape != (2,):
+            raise ValueError(f"batch_id must be one integer, got shape {batch_words.shape[:-1]}.")
         scale = jnp.zeros_like(loss) if record.loss_scale is None else record.loss_scale
         frame = Frame(
             _push(old.trail_steps, record.step_count),
             _push(old.trail_figures, jnp.stack([loss, norms[0], scale])),
             record.outcome,
-            jnp.asarray(to_words(0 if batch_id is None else batch_id)),
+            batch_words,
             jnp.asarray(batch_id is not None),
             norms,
             old.levels,

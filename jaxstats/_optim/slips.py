@@ -49,8 +49,7 @@ def check_update(value: chex.Numeric | None, extra: Mapping[str, object], has_sc
     for name, given in extra.items():
         if value is None and "loss" in name.lower() and not callable(given):
             warnings.warn(
-                f"The guard does not look at {name}=, so a NaN loss will not skip the step. "
-                "Pass the loss as value=.",
+                f"The guard does not look at {name}=, so a NaN loss will not skip the step. Pass the loss as value=.",
                 stacklevel=3,
             )
         if name == "weights" and getattr(given, "shape", ()) == ():

@@ -14,7 +14,7 @@ from jaxstats._core.history import HistoryState, NormHistory, report_of
 from jaxstats._core.leaves import select
 from jaxstats._core.quantity import Catalog, Quantity
 from jaxstats._optim.part import Part, Report, fields
-from jaxstats._optim.state import Outcome
+from jaxstats._optim.state import Outcome, Stored
 from jaxstats._optim.step import Step
 
 
@@ -36,7 +36,9 @@ class History(Part[HistoryState]):
             "mean": Quantity("Mean norm", "Mean of the finite norms so far"),
             "num_spikes": Quantity("Spikes", "Norms above the spike threshold so far", "steps", False),
             "all_non_negative": Quantity("Norms valid", "Every norm was finite and at least 0", None, True),
-            "clipping_non_expansive": Quantity("Clipping valid", "No clipped norm was invalid or above its norm", None, True),
+            "clipping_non_expansive": Quantity(
+                "Clipping valid", "No clipped norm was invalid or above its norm", None, True
+            ),
             "max_exceeds_cap": Quantity("Cap exceeded", "Some clipped norm was above the cap", None, False),
         },
     }
@@ -50,9 +52,9 @@ class History(Part[HistoryState]):
     def init(self, params: optax.Params) -> HistoryState:
         return self.rule.init()
 
-    def spike_limit(self, state: HistoryState, norm: jax.Array) -> jax.Array:
+    def spike_limit(self, stored: Stored, norm: jax.Array) -> jax.Array:
         """The threshold if `norm` is a spike, and else infinity."""
-        judged = self.rule.update(state, norm)
+        judged = self.rule.update(self.read(stored), norm)
         return jnp.where(judged.is_spike, judged.spike_threshold, jnp.inf)
 
     def update(self, state: HistoryState, step: Step) -> HistoryState:

@@ -1,5 +1,6 @@
 """What the stages of one update hand to each other, and at last to the parts."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import chex
@@ -9,6 +10,17 @@ import optax
 
 from jaxstats._core.gradients import GradientStats
 from jaxstats._core.tally import Tally
+
+
+class Call(NamedTuple):
+    """The arguments of one call. `counted` has a flag for each leaf that is not frozen."""
+
+    grads: optax.Updates
+    value: chex.Numeric | None
+    params: optax.Params | None
+    inner_state: optax.OptState
+    counted: chex.ArrayTree
+    extra: Mapping[str, object]
 
 
 class Batch(NamedTuple):
@@ -23,7 +35,7 @@ class Batch(NamedTuple):
     """
 
     grads: optax.Updates
-    loss: jax.Array | None
+    loss: chex.Numeric | None
     scale: jax.Array
     unscale: jax.Array
     is_due: jax.Array | bool = True
@@ -36,8 +48,9 @@ class Batch(NamedTuple):
 
 
 class Measurement(NamedTuple):
-    """What one pass over a batch found. `stats` is unscaled, and the tallies are not."""
+    """What one pass over `grads` found. `stats` is unscaled, and the tallies are not."""
 
+    grads: optax.Updates  # Those of the batch that are not frozen.
     stats: GradientStats
     total: Tally
     layers: Tally | None

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -65,7 +64,7 @@ class Telemetry(NamedTuple):
 
 @jax.jit
 def _read(stored: Stored) -> Telemetry:
-    fields: dict[str, chex.ArrayTree | None] = dict.fromkeys(Telemetry._fields)
+    fields: dict[str, object] = dict.fromkeys(Telemetry._fields)
     for key, state in stored.items():
         fields.update(PARTS[key].report(state))
     # The record must outlive a donation of the state.

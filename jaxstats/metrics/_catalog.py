@@ -46,7 +46,9 @@ _OF_SNAPSHOTS: Catalog = {
             "{source_unit}s/s",
             True,
         ),
-        "gpu_samples_per_second": Quantity("Device sample rate", "Samples per second of device time", "samples/s", True),
+        "gpu_samples_per_second": Quantity(
+            "Device sample rate", "Samples per second of device time", "samples/s", True
+        ),
         "gpu_units_per_second": Quantity("Device throughput", "Units per second of device time", "{unit}s/s", True),
         "gpu_source_units_per_second": Quantity(
             "Device source rate",

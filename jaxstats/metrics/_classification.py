@@ -101,7 +101,9 @@ class Accuracy(Mean):
         super().__post_init__()
         check_integer("top_k", self.top_k, 1)
 
-    def update(self, state: SumState, logits: ArrayLike, labels: ArrayLike, weights: ArrayLike | None = None) -> SumState:  # type: ignore[override]
+    def update(
+        self, state: SumState, logits: ArrayLike, labels: ArrayLike, weights: ArrayLike | None = None
+    ) -> SumState:  # type: ignore[override]
         logits, labels = _checked(logits, labels)
         valid = labels >= 0
         if self.top_k == 1:
@@ -135,7 +137,9 @@ class _Confusion(Metric):
     def init(self) -> ConfusionState:
         return ConfusionState(zero_sum(3, self.num_classes), zero_sum())
 
-    def update(self, state: ConfusionState, logits: ArrayLike, labels: ArrayLike, weights: ArrayLike | None = None) -> ConfusionState:
+    def update(
+        self, state: ConfusionState, logits: ArrayLike, labels: ArrayLike, weights: ArrayLike | None = None
+    ) -> ConfusionState:
         logits, labels = _checked(logits, labels, self.num_classes)
         weights, predicted = broadcast_weights(weights, labels.shape), _predicted(logits)
         is_right = (predicted == labels) & (labels >= 0)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 from jaxstats._core.checks import INT32_MAX, check_number
 from jaxstats._core.leaves import select
@@ -16,7 +17,7 @@ from jaxstats.metrics._base import Metric, broadcast_weights, total, weighted
 
 
 class _OfValues(Metric):
-    def update(self, state: Any, values: Any, weights: Any = None) -> Any:
+    def update(self, state: Any, values: ArrayLike, weights: ArrayLike | None = None) -> Any:
         values = lax.stop_gradient(jnp.asarray(values))
         if jnp.iscomplexobj(values):
             raise TypeError(f"{self.name} takes real values, got {values.dtype}. Pass jnp.abs(values).")
@@ -26,7 +27,7 @@ class _OfValues(Metric):
         raise NotImplementedError
 
 
-def _or_nan(has_data: Any, value: Any) -> jax.Array:
+def _or_nan(has_data: ArrayLike, value: ArrayLike) -> jax.Array:
     return jnp.where(has_data, value, np.float32(np.nan))
 
 

@@ -191,7 +191,10 @@ def test_unreduced_gradients_are_refused_with_the_remedy():
         for use in (js.gradient_stats, lambda grads: tx.update(grads, tx.init(jnp.ones(grads.shape)))):
             with pytest.raises(ValueError, match="Reduce the gradients first"):
                 jax.jit(use)(grads)
-        assert_close(js.gradient_stats(jax.sharding.reshard(grads, P())).global_norm, np.linalg.norm(GRADS["rows"].T @ GRADS["rows"]))
+        assert_close(
+            js.gradient_stats(jax.sharding.reshard(grads, P())).global_norm,
+            np.linalg.norm(GRADS["rows"].T @ GRADS["rows"]),
+        )
 
 
 def test_weights_and_losses_that_differ_between_devices():

@@ -84,7 +84,9 @@ def test_a_spoiled_window_is_one_incident_that_blames_its_batch(position, bad_lo
     losses, recorder = grads["b" if bad_loss else "a"], js.FlightRecorder(["a", "b"])
     records = run_steps(js.guard(optax.sgd(1.0), accumulate=4, layers=True), grads, value=losses)[2]
     incidents = recorder.incidents(record(recorder, records, losses))
-    assert [(x.step, x.batch_id, x.source) for x in incidents] == [(n, 100 + n, "b") for n in (position + 1, position + 9)]
+    assert [(x.step, x.batch_id, x.source) for x in incidents] == [
+        (n, 100 + n, "b") for n in (position + 1, position + 9)
+    ]
     outcome = js.Outcome.NON_FINITE_LOSS if bad_loss else js.Outcome.NON_FINITE_GRADIENT
     assert {x.outcome for x in incidents} == {outcome}
 

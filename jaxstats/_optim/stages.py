@@ -1,0 +1,164 @@
+"""What the guard does on each call: accumulate, measure, decide, clip, apply, record."""
+
+import dataclasses
+import functools
+
+import chex
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxstats._core.axes import check_reduced
+from jaxstats._core.leaves import map_measured, widen
+from jaxstats._core.norm import norm_of
+from jaxstats._optim import placement, slips
+from jaxstats._optim.accumulation import Accumulation, only_when_due
+from jaxstats._optim.clipping import Cap, clip_factors, clipped_norm, rescale
+from jaxstats._optim.inner import Result, step_if
+from jaxstats._optim.loss import checked_weight, shared_by_devices
+from jaxstats._optim.mask import Mask, counted_leaves, without_frozen
+from jaxstats._optim.monitor import Monitor
+from jaxstats._optim.scaling import Scaling
+from jaxstats._optim.spikes import History
+from jaxstats._optim.state import GuardState, Outcome, Stored
+from jaxstats._optim.step import Applied, Batch, Call, Clip, Measurement, Step, Verdict
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Stages:
+    """The monitor has all the parts. Those that also steer a step are named here."""
+
+    inner: optax.GradientTransformationExtraArgs
+    monitor: Monitor
+    accumulation: Accumulation | None
+    scaling: Scaling | None
+    history: History | None
+    cap: Cap | None
+    on_spike: str
+    watch: tuple[str, ...]
+    mask: Mask
+
+    def init(self, params: optax.Params) -> GuardState:
+        inner_state = self.inner.init(self._in_inner_types(params))
+        placement.check_inner(inner_state, has_scaler=bool(self.scaling))
+        trained = placement.trained(params, inner_state)
+        counted_leaves(self.mask, trained)  # Refuses a mask that does not fit.
+        return GuardState(inner_state, self.monitor.init(trained))
+
+    def update(
+        self,
+        grads: optax.Updates,
+        state: GuardState,
+        params: optax.Params | None = None,
+        *,
+        value: chex.Numeric | None = None,
+        **extra: object,
+    ) -> tuple[optax.Updates, GuardState]:
+        stored = self.monitor.open(state, GuardState)
+        slips.check_update(value, extra, has_scaler=bool(self.scaling))
+        counted = counted_leaves(self.mask, grads)
+        call = Call(grads, value, params, state.inner_state, counted, extra)
+
+        batch = self.accumulate(stored, call)
+        measurement = self.measure(stored, call, batch)
+        verdict = self.decide(stored, batch, measurement)
+        clip = self.clip(stored, batch, measurement, verdict)
+        batch, applied = self.apply(call, batch, verdict, clip)
+
+        outcome = _final_outcome(call, verdict, applied)
+        step = Step(batch, measurement, clip, outcome, applied.norms)
+        monitors = self.monitor.record(stored, step)
+        return applied.updates, GuardState(applied.inner_state, monitors)
+
+    def accumulate(self, stored: Stored, call: Call) -> Batch:
+        """The gradients and the loss to judge: this call's, or its window's means."""
+        check_reduced(call.grads)
+        weight = checked_weight(call.extra.get("weight")) if self.accumulation else None
+        loss, weight = shared_by_devices(call.value, weight, self.monitor.axis_name)
+        scale = Scaling.scale(stored)
+        batch = Batch(call.grads, loss, scale, unscale=1 / scale)
+        if self.accumulation is None:
+            return batch
+        return self.accumulation.add(stored, batch, weight)
+
+    def measure(self, stored: Stored, call: Call, batch: Batch) -> Measurement:
+        unfrozen = without_frozen(batch.grads, call.counted)
+        return self.monitor.measure(stored, batch, unfrozen)
+
+    def decide(self, stored: Stored, batch: Batch, measurement: Measurement) -> Verdict:
+        stats = measurement.stats
+        can_back_off = self.scaling.can_back_off(batch.scale) if self.scaling else False
+        spike_limit = None
+        if self.history and self.on_spike != "record":
+            spike_limit = self.history.spike_limit(stored, stats.global_norm)
+        is_spike = spike_limit is not None and jnp.isfinite(spike_limit)
+        outcome = _first_that_holds(
+            (jnp.logical_not(batch.is_due), Outcome.ACCUMULATING),
+            (~batch.has_finite_loss, Outcome.NON_FINITE_LOSS),
+            (~stats.is_healthy & can_back_off, Outcome.OVERFLOW),
+            (~stats.is_healthy, Outcome.NON_FINITE_GRADIENT),
+            (self.on_spike == "skip" and is_spike, Outcome.SPIKE),
+        )
+        return Verdict(outcome, spike_limit if self.on_spike == "clip" else None)
+
+    def clip(self, stored: Stored, batch: Batch, measurement: Measurement, verdict: Verdict) -> Clip:
+        """Clips to the cap, or to a spike's threshold if that is lower."""
+        cap = self.cap.current(stored) if self.cap else None
+        limits = [limit for limit in (cap, verdict.spike_limit) if limit is not None]
+        if not limits:
+            return Clip(cap=None, norm=None, factors=(batch.unscale, 1))
+        limit = functools.reduce(jnp.minimum, limits)
+        norm = clipped_norm(measurement.stats.global_norm, limit)
+        factors = clip_factors(measurement, batch.unscale, limit, self.monitor.axis_name)
+        return Clip(cap, norm, factors)
+
+    def apply(self, call: Call, batch: Batch, verdict: Verdict, clip: Clip) -> tuple[Batch, Applied]:
+        """Runs the optimizer on a batch that is due, and keeps its work if all is well."""
+        ok = verdict.outcome == Outcome.APPLIED.value
+        extra = call.extra if batch.loss is None else {**call.extra, "value": batch.loss}
+
+        def optimize() -> Result:
+            like = self._in_inner_types(call.grads)
+            grads = rescale(batch, clip, ok, call.counted, like)
+            return self.inner.update(grads, call.inner_state, call.params, **extra)
+
+        def update_norm(updates: optax.Updates) -> jax.Array:
+            trained = placement.trained(updates, call.inner_state)
+            return norm_of(trained, self.monitor.axis_name)
+
+        def optimize_if_ok() -> Applied:
+            measure = update_norm if "updates" in self.watch else None
+            param_norm = self._param_norm(call) if "params" in self.watch else None
+            return step_if(ok, optimize, call.inner_state, measure, param_norm)
+
+        return only_when_due(batch, optimize_if_ok, call.inner_state)
+
+    def _param_norm(self, call: Call) -> jax.Array:
+        if call.params is None:
+            raise ValueError("watch includes 'params', so pass them: tx.update(grads, state, params).")
+        params = placement.trained(call.params, call.inner_state)
+        if self.mask is not None:
+            params = without_frozen(params, call.counted)
+        return norm_of(params, self.monitor.axis_name)
+
+    def _in_inner_types(self, tree: chex.ArrayTree) -> chex.ArrayTree:
+        """Unscaled gradients would flush to zero in float16."""
+        return map_measured(widen, tree) if self.scaling else tree
+
+
+def _first_that_holds(*cases: tuple[jax.Array | bool, Outcome]) -> jax.Array:
+    outcome = jnp.asarray(Outcome.APPLIED.value, jnp.int32)
+    for holds, code in reversed(cases):
+        outcome = jnp.where(holds, code.value, outcome)
+    return outcome
+
+
+def _final_outcome(call: Call, verdict: Verdict, applied: Applied) -> jax.Array:
+    """The verdict, unless the optimizer failed on a good batch or held its step back."""
+    norm = applied.norms.updates
+    held_back = placement.held_back(call.inner_state, applied.inner_state)
+    own = _first_that_holds(
+        (norm is not None and ~jnp.isfinite(norm), Outcome.NON_FINITE_UPDATE),
+        (held_back, Outcome.ACCUMULATING),
+    )
+    return jnp.where(verdict.outcome == Outcome.APPLIED.value, own, verdict.outcome)
