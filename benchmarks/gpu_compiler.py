@@ -7,7 +7,6 @@ import collections
 import dataclasses
 import math
 import re
-import time
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -100,7 +99,6 @@ def _work(computations: dict[str, list[Instruction]], name: str, choose: Choice)
 class Program:
     text: str
     temporary_bytes: int
-    compile_seconds: float
 
     def work(self, choose: Choice = max) -> Work:
         """Kernels, bytes, collectives and branches. `choose` picks each conditional's branch by its bytes."""
@@ -110,7 +108,5 @@ class Program:
 def compile_program(fn: Callable[..., Any], *shapes: Any, donate: Iterable[int] = ()) -> Program:
     """Traces and compiles `fn` from cold caches, for the devices that `shapes` are placed on."""
     jax.clear_caches()
-    start = time.process_time()
     compiled = jax.jit(fn, donate_argnums=tuple(donate)).lower(*shapes).compile()
-    seconds = time.process_time() - start
-    return Program(compiled.as_text(), compiled.memory_analysis().temp_size_in_bytes, seconds)
+    return Program(compiled.as_text(), compiled.memory_analysis().temp_size_in_bytes)

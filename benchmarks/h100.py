@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jaxstats as js
 from benchmarks.gpu_compiler import Program, compile_program, h100_mesh
-from benchmarks.harness import Row, gpt_shapes
+from benchmarks.harness import Row, gpt_shapes, race, ratio
 
 ADAMW = optax.adamw(1e-3)
 UNCHECKED = optax.chain(optax.clip_by_global_norm(1.0), ADAMW)
@@ -121,9 +122,17 @@ class Setting:
             )
 
 
-def _compile_time(label: str, ours: Program, unchecked: Program, at_most: float | None = None) -> Row:
-    detail = f"{ours.compile_seconds:.1f} s / {unchecked.compile_seconds:.1f} s of processor time"
-    return Row(f"{label} / unchecked: compile time", ours.compile_seconds / unchecked.compile_seconds, detail, at_most)
+def _compile_times(setting: Setting) -> Iterator[Row]:
+    contenders = {
+        "unchecked": UNCHECKED,
+        "guard": guarded(),
+        "with layers and watches": guarded(**EVERYTHING),
+        "apply_if_finite": IF_FINITE,
+    }
+    times = race({name: partial(setting.updating, tx) for name, tx in contenders.items()}, rounds=3, warm_up=0)
+    for name in list(contenders)[1:]:
+        target = 2.0 if name == "guard" else None
+        yield ratio(f"{name} / unchecked: compile time", times[name], times["unchecked"], target)
 
 
 def _statistics(setting: Setting, limits: dict[str, float] | None = None) -> Iterator[Row]:
@@ -155,9 +164,7 @@ def run(small: bool) -> Iterator[Row]:
     yield from one.rows("closing call / MultiSteps", window, multi_steps)
     unchecked = one.updating(UNCHECKED)
     yield from one.rows("guard / unchecked", plain, unchecked)
-    yield _compile_time("guard", plain, unchecked, 2.0)
-    yield _compile_time("with layers and watches", full, unchecked)
-    yield _compile_time("apply_if_finite", peer, unchecked)
+    yield from _compile_times(one)
 
     narrow = Setting("bfloat16 gradients, ", gpt(depth), gpt(depth, "bfloat16"))
     yield from _statistics(narrow)

@@ -124,16 +124,23 @@ def on_accelerator(arrays: Sequence[jax.Array], rows: Sequence[int], dtype: DTyp
     return kernels.in_order(kernels.join(found), order, rows)
 
 
+def _squares(x: jax.Array) -> jax.Array:
+    return jnp.square(kernels.as_real(x, jnp.float64))
+
+
 @functools.partial(jax.jit, static_argnums=1)
 def _start_squares(x: jax.Array, rows: int) -> jax.Array:
-    squares = jnp.square(kernels.as_real(x, jnp.float64))
-    return lax.optimization_barrier(squares.sum(_first_axes(x, rows)))
+    return lax.optimization_barrier(_squares(x).sum(_first_axes(x, rows)))
 
 
 def sum_of_squares(arrays: Sequence[jax.Array]) -> jax.Array:
-    """In float64, in the same two stages."""
+    """In float64, and on one device in the same two stages."""
     bundles = _bundles(arrays, [1] * len(arrays))
-    partials = [_start_squares(_as_one(arrays, bundle), len(bundle)) for bundle in bundles]
+    wholes = [_as_one(arrays, bundle) for bundle in bundles]
+    if any(jax.typeof(x).sharding.mesh.size > 1 for x in arrays):
+        # Here, two stages make XLA write out most of the arrays that it sums.
+        return _stacked([_squares(x).sum() for x in wholes]).sum()
+    partials = list(map(_start_squares, wholes, map(len, bundles)))
     groups = kernels.group(range(len(partials)), lambda i: jax.typeof(partials[i]))
     stacks = [_as_one(partials, group) for group in groups]
     return functools.reduce(jnp.add, map(jnp.sum, stacks))

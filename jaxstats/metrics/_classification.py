@@ -101,9 +101,9 @@ class Accuracy(Mean):
         super().__post_init__()
         check_integer("top_k", self.top_k, 1)
 
-    def update(
+    def update(  # type: ignore[override]
         self, state: SumState, logits: ArrayLike, labels: ArrayLike, weights: ArrayLike | None = None
-    ) -> SumState:  # type: ignore[override]
+    ) -> SumState:
         logits, labels = _checked(logits, labels)
         valid = labels >= 0
         if self.top_k == 1:
