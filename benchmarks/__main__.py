@@ -10,9 +10,20 @@ import sys
 
 import jax
 
-from jaxstats._host.store import strict
+from jaxstats._host.manifest import strict
 
-SUITES = ("statistics", "guard", "compilation", "demo", "clock", "metrics", "logs", "spikes", "protection")
+SUITES = (
+    "statistics",
+    "guard",
+    "compilation",
+    "demo",
+    "clock",
+    "metrics",
+    "logs",
+    "layer_logs",
+    "spikes",
+    "protection",
+)
 COUNTED = "h100"  # Needs another environment, so `make counts` runs it.
 
 

@@ -12,11 +12,12 @@ from jaxstats._core.progress import Progress
 from jaxstats._core.scaler import GradScaler, GradScalerStats
 from jaxstats._core.snapshot import GpuTimingStats, TrainingSnapshot
 from jaxstats._host.clock import Clock
+from jaxstats._host.csv_writer import CsvWriter
 from jaxstats._host.events import TensorBoardWriter
 from jaxstats._host.logger import RunLogger
 from jaxstats._host.progress_bar import ProgressBar
 from jaxstats._host.scalars import scalars
-from jaxstats._host.writers import CsvWriter, WandbWriter
+from jaxstats._host.wandb_writer import WandbWriter
 from jaxstats._optim.adopt import adopt
 from jaxstats._optim.guard import guard
 from jaxstats._optim.helpers import scale_loss, unless_skipped, value_and_grad

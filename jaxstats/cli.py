@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from jaxstats._analysis.audit import audit
-from jaxstats._analysis.load import load
+from jaxstats._analysis.load import is_part_of_a_log, load
 from jaxstats._analysis.report import page
 from jaxstats._analysis.run import Run, members
 from jaxstats._analysis.signals import Signals
@@ -21,9 +21,11 @@ __all__ = ["main"]
 
 def _parser() -> argparse.ArgumentParser:
     common = argparse.ArgumentParser(add_help=False)
-    common.add_argument("log", help="a run directory, or a JSON, JSON Lines, CSV, TSV or TensorBoard log")
+    common.add_argument("log", help="a run directory, or a JSON, JSON Lines, CSV, TSV, console or TensorBoard log")
     common.add_argument("--key", help="the gradient norm's key (default: found by its name)")
     common.add_argument("--clipped-key", help="the key of the norm after clipping")
+    common.add_argument("--loss-key", help="the key of the training loss")
+    common.add_argument("--step-key", help="the key of the step, in another trainer's log")
     common.add_argument("--max-grad-norm", type=float, help="the cap that clipped norms must keep to")
     common.add_argument("--spike-window", type=int, help="earlier norms to compare with (default: 16; adaptive: 48)")
     common.add_argument("--spike-multiplier", type=float, help="times their median (default: 10; adaptive: 2.5)")
@@ -57,14 +59,15 @@ def _audit(args: argparse.Namespace, signals: dict[str, Signals]) -> int:
     else:
         for label, x in audits.items():
             verdict = f"FAILED: {'; '.join(failures[label])}." if failures[label] else "OK: the invariants hold."
+            verdict += " The loss was not checked." if x.signals.loss_key is None else ""
             verdict += " Mind the findings above." if x.findings and not failures[label] else ""
             print(printable(f"{args.log} {label}".strip()), x.as_text(), f"\n{verdict}", sep="\n")
     return int(any(failures.values()))
 
 
 def _report(args: argparse.Namespace, run: Run, signals: dict[str, Signals]) -> int:
-    if args.output.exists() and args.output.samefile(args.log):
-        raise ValueError(f"{args.output} is the log itself. Give -o another file.")
+    if is_part_of_a_log(args.output, pathlib.Path(args.log)):
+        raise ValueError(f"{args.output} is the log itself, or part of one. Give -o another file.")
     content = page(run, signals)
     args.output.parent.mkdir(parents=True, exist_ok=True)
     args.output.write_text(content, "utf-8")
@@ -78,8 +81,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if args.max_grad_norm is not None:
             check_number("--max-grad-norm", args.max_grad_norm)
-        options = {"key": args.key, "clipped_key": args.clipped_key, "max_grad_norm": args.max_grad_norm}
-        history, run = _history(args), load(args.log)
+        names = ("key", "clipped_key", "loss_key", "max_grad_norm")
+        options = {name: getattr(args, name) for name in names}
+        history, run = _history(args), load(args.log, step_key=args.step_key)
         signals = {label: Signals(member, history=history, **options) for label, member in members(run).items()}
         return _audit(args, signals) if args.command == "audit" else _report(args, run, signals)
     except (ValueError, OSError, ImportError) as error:

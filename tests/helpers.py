@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 import jaxstats as js
+from jaxstats._host.transfer import Copy
 
 ROOT = pathlib.Path(__file__).parent.parent
 NAN, INF = float("nan"), float("inf")
@@ -71,20 +72,16 @@ def last(records):
 
 
 @contextlib.contextmanager
-def busy_device(monkeypatch, module):
-    """Within the block, nothing that `module` fetches arrives, and the caller may not wait for it."""
-    done, caller, fetch_later = threading.Event(), threading.current_thread(), module.fetch_later
+def busy_device(monkeypatch):
+    """Within the block, no copy from the device arrives, and the caller may not wait for one."""
+    done, caller, fetch = threading.Event(), threading.current_thread(), Copy.wait
 
     def wait(*_):
         assert done.is_set() or threading.current_thread() is not caller, "The caller waited for the device."
         assert done.wait(60), "The caller waited for a thread that waits for the device."
 
-    def held_back(tree):
-        fetch = fetch_later(tree)
-        return lambda: wait() or fetch()
-
     with monkeypatch.context() as patch:
-        patch.setattr(module, "fetch_later", held_back)
+        patch.setattr(Copy, "wait", lambda copy: (copy.layout.slots and wait()) or fetch(copy))
         patch.setattr(jax, "block_until_ready", wait)
         patch.setattr(jax, "device_get", wait)
         patch.setattr(type(jnp.ones(())), "block_until_ready", wait)

@@ -154,3 +154,16 @@ def test_a_version_1_run_opens_and_resumes(tmp_path):
     with js.RunLogger(directory) as logger:
         logger.log({"progress/last_loss": 5.0}, step=6)
     np.testing.assert_array_equal(js.load(directory)["progress/last_loss"], LOSSES)
+
+
+def test_a_version_2_run_opens_and_resumes(tmp_path):
+    """It is the run of version 1, resumed at step 5 and then rewound from step 8 to 6."""
+    run = js.load(directory := shutil.copytree(FIXTURES / "v2/run", tmp_path / "run"))
+    np.testing.assert_array_equal(run["progress/last_loss"], LOSSES)
+    assert run["layers/b/global_norm"][[1, 5]].tolist() == [0.875, 1.5]
+    assert run["layers/w/num_nan"].tolist() == [0, 0, 0, 2, 2, 0]
+    assert (run.config, run.status) == ({"rate": 0.5}, "finished")
+    assert run.abandoned.steps("layers/w/global_norm").tolist() == [5, 7, 8]
+    with js.RunLogger(directory) as logger:
+        logger.log({"progress/last_loss": 7.0}, step=7)
+    np.testing.assert_array_equal(js.load(directory)["progress/last_loss"], [*LOSSES, 7])

@@ -39,6 +39,12 @@ class Audit:
         s, notes = self.signals, list(self.signals.run.notes)
         if s.run.step_key is None:
             notes.append("There is no step key, so rows are numbered from 1.")
+        if s.loss_key is None:
+            notes.append("The loss was not checked: no key has a usual name for it. --loss-key names one.")
+        if s.is_thinned and s.own_key("history/num_steps"):
+            notes.append("Not every step is logged. The counts and figures are the guard's own, from its first step.")
+        elif s.is_thinned:
+            notes.append("Not every step is logged, and bad ones are. So the figures are not those of the whole run.")
         if s.num_overflows:
             notes.append(f"Left out {s.num_overflows} routine loss-scale overflow(s).")
         if s.clipped_key is None and not np.isnan(s.cap).all():
@@ -48,7 +54,10 @@ class Audit:
         return notes
 
     def report_table(self) -> tuple[list[str], list[list[Any]]]:
-        return ["HistoryReport", ""], [[k, "not checked" if x is None else x] for k, x in self.report.items()]
+        shown = {key: "not checked" if x is None else x for key, x in self.report.items()}
+        if shown["num_steps"] == shown["num_non_finite"]:
+            shown |= dict.fromkeys(("min", "max", "mean"), "no value")
+        return ["HistoryReport", ""], [list(item) for item in shown.items()]
 
     def spike_lines(self, limit: int = _SHOWN_SPIKES) -> list[str]:
         s, spikes = self.signals, np.flatnonzero(self.signals.is_spike)
@@ -74,6 +83,14 @@ class Audit:
         return "\n\n".join([*sections, *map(repr, self.findings)])
 
 
+def _recorded_totals(s: Signals) -> dict[str, float]:
+    """A thinned log has all the bad steps and few others, but the guard counted all."""
+    names = ["num_steps", "num_non_finite", "min", "max", "mean", "all_non_negative"]
+    names += ["num_spikes"] if s.history is None else []
+    keys = {name: s.own_key(f"history/{name}") for name in names}
+    return {name: s.run[key][-1].item() for name, key in keys.items() if key and s.is_thinned}
+
+
 def audit(s: Signals) -> Audit:
     if s.key is None:
         raise ValueError(
@@ -82,6 +99,7 @@ def audit(s: Signals) -> Audit:
     has_clipped = np.isin(s.rows, s.run._column(s.clipped_key).rows) if s.clipped_key else np.zeros(len(s.rows), bool)
     has_cap = has_clipped & ~np.isnan(s.cap)
     report = analyze_history(s.norm, spike_window=1)._asdict() | {"num_spikes": int(s.is_spike.sum())}
+    report |= _recorded_totals(s)
     cap = np.where(has_cap, s.cap, np.inf)[has_clipped]
     clipping = analyze_history(s.norm[has_clipped], s.clipped[has_clipped], max_grad_norm=cap, spike_window=1)
     report["clipping_non_expansive"] = clipping.clipping_non_expansive if has_clipped.any() else None

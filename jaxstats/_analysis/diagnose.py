@@ -12,7 +12,7 @@ import numpy as np
 from jaxstats._analysis.run import Run, members
 from jaxstats._analysis.signals import Signals
 from jaxstats._core.display import cell, printable
-from jaxstats._optim.state import STALL_STREAK
+from jaxstats._optim.state import STALL_STREAK, is_non_finite
 
 _ENOUGH = 30  # Steps, before a trend counts.
 _BURST, _BURST_SPAN = 5, 50
@@ -75,11 +75,11 @@ def _non_finite(s: Signals) -> Findings:
             "look for a NaN in the data or the forward pass with FlightRecorder probes, or compute in bfloat16.",
         )
         return
-    steps = s.steps[bad]
+    steps = s.steps[bad | is_non_finite(s.own("guard/outcome"))]
     if s.loss_key:
         steps = np.union1d(steps, s.run.steps(s.loss_key)[~np.isfinite(s.run[s.loss_key])])
     if len(steps):
-        evidence = f"The gradient norm or the loss was NaN or infinite on {len(steps)} step(s)."
+        evidence = f"The gradient norm, the loss or the update was NaN or infinite on {len(steps)} step(s)."
         advice = "replay the first such batch; FlightRecorder probes name the layer where it starts."
         yield Finding("non_finite", "Non-finite steps", _span(steps), evidence, advice)
 
@@ -226,16 +226,18 @@ def findings_of(s: Signals) -> list[Finding]:
         return list(itertools.chain.from_iterable(rule(s) for rule in rules))
 
 
-def diagnose(run: Run, *, key: str | None = None, max_grad_norm: float | None = None) -> list[Finding]:
+def diagnose(
+    run: Run, *, key: str | None = None, max_grad_norm: float | None = None, loss_key: str | None = None
+) -> list[Finding]:
     """Lists what looks wrong with a run, as far as its log can tell. A healthy run gives [].
 
     Args:
       run: from `load`. The findings of vmapped runs have the run in their title.
-      key: the gradient norm's key, where it cannot be told from the names.
+      key, loss_key: the keys of the gradient norm and the loss, if names do not tell.
       max_grad_norm: the cap, for a log that does not hold it.
     """
     return [
         dataclasses.replace(finding, title=f"{label}: {finding.title}") if label else finding
         for label, member in members(run).items()
-        for finding in findings_of(Signals(member, key=key, max_grad_norm=max_grad_norm))
+        for finding in findings_of(Signals(member, key=key, max_grad_norm=max_grad_norm, loss_key=loss_key))
     ]

@@ -1,16 +1,18 @@
 """JSON Lines, JSON arrays and Hugging Face's trainer_state.json."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any, TextIO
 
 import numpy as np
 
-from jaxstats._analysis.table import BLOCK_CELLS, BLOCK_ROWS, Table
+from jaxstats._analysis.table import BLOCK_CELLS, BLOCK_ROWS, MaybeConsole, Table
 
 MAX_DEPTH = 32
 _TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep. A log is rows of named numbers."
+_DAMAGED = re.compile(r"\s*\{\s*+(?!')|\0")  # Python prints a dict with single quotes.
 _decode = json.JSONDecoder().decode
 
 
@@ -58,9 +60,7 @@ def add_rows(table: Table, rows: Iterable[tuple[int, Any]]) -> Table:
     return table
 
 
-def read_json_lines(source: str, file: TextIO) -> Table:
-    table = Table(source)
-
+def _read_json_lines(table: Table, file: TextIO) -> Table:
     def rows() -> Iterator[tuple[int, Any]]:
         for number, line in enumerate(file, 1):
             try:
@@ -70,15 +70,17 @@ def read_json_lines(source: str, file: TextIO) -> Table:
             except ValueError as error:
                 if line.isspace():
                     continue
-                if line.endswith("\n"):
+                is_damaged = _DAMAGED.match(line)
+                if line.endswith("\n") or not is_damaged:
                     cause = getattr(error, "msg", error)
-                    raise ValueError(f"{table.at(number)}: not JSON ({cause}). Mend or remove that line.") from None
+                    refusal = ValueError if is_damaged else MaybeConsole
+                    raise refusal(f"{table.at(number)}: not JSON ({cause}). Mend or remove that line.") from None
                 table.notes.append(f"The last line, {number}, is cut short and was left out.")
 
     return add_rows(table, rows())
 
 
-def read_json(source: str, file: TextIO) -> Table:
+def read_json(table: Table, file: TextIO) -> Table:
     """One document, or else lines."""
     text = file.readline()
     while text.isspace():
@@ -88,21 +90,23 @@ def read_json(source: str, file: TextIO) -> Table:
     text = text.strip()
     # The first line of a document that spans lines is never a whole object.
     if not text.startswith(("{", "[")) or (has_more and text.startswith("{") and text.endswith("}")):
-        return read_json_lines(source, file)
+        return _read_json_lines(table, file)
     try:
         document = json.load(file)
     except RecursionError:
-        raise ValueError(f"{source}: {_TOO_DEEP}") from None
+        raise ValueError(f"{table.source}: {_TOO_DEEP}") from None
     except json.JSONDecodeError as error:
-        raise ValueError(
-            f"{source}, line {error.lineno}: not JSON ({error.msg}). Is the file complete and unedited?"
+        is_in_first_line = "\n" not in error.doc[: error.pos].lstrip()
+        raise (MaybeConsole if is_in_first_line else ValueError)(
+            f"{table.at(error.lineno)}: not JSON ({error.msg}). Is the file complete and unedited?"
         ) from None
     if isinstance(document, dict) and len(document) > 1 and all(isinstance(x, list) for x in document.values()):
         if len({len(column) for column in document.values()}) > 1:
             raise ValueError(
-                f"{source}: its lists differ in length, so they make no rows. Save one object for each step."
+                f"{table.source}: its lists differ in length, so they make no rows. Save one object for each step."
             )
         document = [dict(zip(document, row, strict=True)) for row in zip(*document.values(), strict=True)]
     elif isinstance(document, dict):
         document = next((rows for key, rows in document.items() if key.lower() == "log_history"), [document])
-    return add_rows(Table(source, "entry"), enumerate(document if isinstance(document, list) else [document], 1))
+    table.unit = "entry"
+    return add_rows(table, enumerate(document if isinstance(document, list) else [document], 1))

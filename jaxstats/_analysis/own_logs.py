@@ -1,101 +1,191 @@
 """Reading a run directory, in the format of docs/run-logs.md."""
 
+import dataclasses
+import functools
 import math
 import pathlib
-from typing import Any
+from collections.abc import Callable, Iterator
 
+import filelock
 import numpy as np
 
-from jaxstats._analysis.json_logs import read_json_lines
-from jaxstats._analysis.run import Column, Run
+from jaxstats._analysis.record_reader import RecordReader
+from jaxstats._analysis.run import Run
+from jaxstats._analysis.superseding import Series, View, resolve
+from jaxstats._analysis.vector_reader import VectorReader
+from jaxstats._host.manifest import LOCK, MANIFEST, VECTOR_INDEX, Json, Manifest, read_manifest, segments
 from jaxstats._host.rows import STEP
-from jaxstats._host.store import MANIFEST, read_manifest, segments
 from jaxstats._optim.incident import Incident, Level, Moment
 from jaxstats._optim.state import Outcome
+from jaxstats.metrics._catalog import define
 from jaxstats.metrics._definition import MetricDefinition, NumericAttributes
 
-_Series = tuple[np.ndarray, np.ndarray]
+Found = Iterator[tuple[str, Series]]
+_NO_MANIFEST = (
+    f"{MANIFEST} is missing or damaged. The records are read without its config, "
+    "incidents, rewinds and axes of vmapped runs."
+)
 
 
-def _by_step(columns: dict[str, Column], key: str, axes: dict[str, int], dtype: Any) -> _Series:
-    """The distinct steps of a key, and its values of shape (steps, *axes). A later line wins."""
-    places, values, _ = columns[key]
-    steps = columns[STEP].values[np.searchsorted(columns[STEP].rows, places)]
-    if not axes and np.all(np.diff(steps) > 0):
-        return steps, values.astype(dtype)
-    distinct, position = np.unique(steps, return_inverse=True)
-    grid = np.zeros((len(distinct), *axes.values()), dtype)
-    filled = np.zeros(grid.shape, bool)
-    indexed = np.isin(places, columns[next(iter(axes))].rows) if axes and axes.keys() <= columns.keys() else False
-    for own in filter(np.any, (np.logical_not(indexed), indexed)):  # A line without axes holds for all runs.
-        own = np.broadcast_to(own, places.shape)
-        indices = [
-            columns[a].values[np.searchsorted(columns[a].rows, places[own])] for a in axes if np.any(own & indexed)
-        ]
-        where = (position[own], *indices)
-        grid[where], filled[where] = values[own].reshape(-1, *[1] * (len(axes) - len(indices))), True
-    whole = filled.reshape(len(distinct), -1).all(1)  # A kill may come between the lines of one step.
-    return distinct[whole], grid[whole]
-
-
-def _read_segment(path: pathlib.Path, notes: list[str]) -> dict[str, Column]:
-    with path.open(encoding="utf-8-sig", errors="replace") as file:
-        table = read_json_lines(str(path), file)
-    columns = table.columns()
-    notes += [f"{path.name}: {note}" for note in table.notes]
-    for column in columns.values():
-        if column.fault:
-            raise ValueError(column.fault)
-    for rows in {id(column.rows): column.rows for column in columns.values()}.values():
-        if len(lacking := rows[~np.isin(rows, columns[STEP].rows)] if STEP in columns else rows):
-            raise ValueError(f"{table.at(lacking[0])}: the record has no step. Mend or remove that line.")
-    return columns
-
-
-def _incident(saved: dict[str, Any]) -> Incident:
+def _incident(saved: Json) -> Incident:
     layers, probes = (tuple(Level(n, float(a), float(b)) for n, a, b in saved[key]) for key in ("layers", "probes"))
     before = tuple(Moment(step, float(loss), float(norm), scale) for step, loss, norm, scale in saved["before"])
     figures = float(saved["loss"]), float(saved["norm"])
     return Incident(saved["step"], Outcome(saved["outcome"]), saved["batch_id"], *figures, before, layers, probes)
 
 
-def _definition(key: str, saved: dict[str, Any] | None) -> MetricDefinition:
+def _incidents(manifest: Manifest, ends: dict[int, float]) -> tuple[list[Incident], list[Incident]]:
+    """Those that stand, and those of abandoned steps."""
+    kept, abandoned = {}, []
+    for saved in manifest.incidents.values():
+        if saved["step"] < ends.get(saved["segment"], math.inf):
+            kept[saved["step"]] = _incident(saved)
+        else:
+            abandoned.append(_incident(saved))
+    return [kept[step] for step in sorted(kept)], abandoned
+
+
+def _definition(key: str, saved: Json) -> MetricDefinition:
     if saved is None:
-        return MetricDefinition(key, key)
+        return define(key, {})
     attributes = saved["attributes"] and NumericAttributes(**saved["attributes"])
     return MetricDefinition(key, saved["name"], saved["description"], attributes)
 
 
-def read_run_directory(directory: pathlib.Path) -> Run:
-    manifest, notes = read_manifest(directory), list[str]()
-    parts: dict[str, list[_Series]] = {}
-    ends: dict[int, float] = {}
-    end = math.inf
-    for number, path in reversed(segments(directory).items()):
-        columns, ends[number] = _read_segment(path, notes), end
-        manifest = read_manifest(directory)  # A live run may have added keys meanwhile.
-        if columns and (hidden := len(np.unique(columns[STEP].values[columns[STEP].values >= end]))):
-            notes.append(f"{path.name}: a later start at step {end} supersedes {hidden} of its steps.")
-        for key in [key for key in columns if key != STEP and key not in manifest["axes"]]:
-            steps, values = _by_step(columns, key, manifest["axes"], manifest["dtypes"].get(key, "float64"))
-            del columns[key]
-            if kept := np.searchsorted(steps, end):
-                parts.setdefault(key, []).insert(0, (steps[:kept], values[:kept]))
-        end = min(end, columns[STEP].values[0]) if columns else end
-
-    all_steps = np.zeros(0, np.int64)
-    for steps, _ in (series for found in parts.values() for series in found):
-        all_steps = all_steps if np.array_equal(steps, all_steps) else np.union1d(all_steps, steps)
-    every_row, merged = np.arange(len(all_steps)), {}
-    for key in list(parts):
-        steps, values = map(np.concatenate, zip(*parts.pop(key), strict=True))
-        merged[key] = Column(every_row if len(steps) == len(all_steps) else np.searchsorted(all_steps, steps), values)
+def _with_status(directory: pathlib.Path, manifest: Manifest) -> Manifest:
+    """A run that says "running" has crashed if nobody holds its lock."""
+    if manifest.status != "running":
+        return manifest
     try:
-        definitions = {key: _definition(key, manifest["definitions"].get(key)) for key in merged}
-        incidents = [
-            _incident(x) for x in manifest["incidents"].values() if x["step"] < ends.get(x["segment"], math.inf)
-        ]
-    except (KeyError, TypeError, ValueError) as error:
-        raise ValueError(f"{directory / MANIFEST}: an entry is damaged ({error!r}). Mend or remove it.") from None
-    incidents.sort(key=lambda incident: incident.step)
-    return Run(str(directory), all_steps, merged, definitions, manifest["axes"], tuple(incidents), tuple(notes))
+        with filelock.FileLock(directory / LOCK, timeout=0):
+            status = (read_manifest(directory) or manifest).status  # It may just have ended.
+    except OSError:  # The lock is held, or we may not write here.
+        return manifest
+    return dataclasses.replace(manifest, status="crashed" if status == "running" else status)
+
+
+def _notes(manifest: Manifest) -> Iterator[str]:
+    if manifest.status == "crashed":
+        yield f"The run crashed. {manifest.error or 'Its process died without closing the log.'}"
+    if len(manifest.configs) > 1:
+        yield f"The config changed at a restart. This is the latest, and {MANIFEST} has all."
+
+
+def _members(records: RecordReader, lines: dict[str, np.ndarray], manifest: Manifest) -> np.ndarray:
+    """For each line, the flat index of its vmapped run; -1 if it holds for them all."""
+    members = np.full(len(records.steps()), -1)
+    if manifest.axes and manifest.axes.keys() <= lines.keys():
+        indices = [records.column(axis, {}) for axis in manifest.axes]
+        members[lines[next(iter(manifest.axes))]] = np.ravel_multi_index(indices, tuple(manifest.axes.values()))
+    return members
+
+
+def _grid(members: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """For each step and vmapped run, which of these lines has its value."""
+    size, starts = math.prod(shape), np.flatnonzero(members <= 0)
+    is_shared = members[starts] < 0
+    # A kill may come between the lines of one step.
+    is_whole = is_shared | (np.diff(starts, append=len(members)) == size)
+    grid = starts[:, None] + np.arange(size) * ~is_shared[:, None]
+    return grid[is_whole].reshape(-1, *shape)
+
+
+def _scalars(segment: int, records: RecordReader, manifest: Manifest) -> Found:
+    def read(key: str, entries: np.ndarray | slice) -> np.ndarray:
+        return records.column(key, manifest.dtypes)[entries]
+
+    groups, all_steps = list(records.lines()), records.steps()
+    members = _members(records, {key: lines for keys, lines in groups for key in keys}, manifest)
+    for keys, lines in groups:
+        steps = all_steps[lines]
+        entries: np.ndarray | slice = slice(len(lines))
+        if manifest.axes:
+            entries = _grid(members[lines], tuple(manifest.axes.values()))
+            steps = steps[entries.min(tuple(range(1, entries.ndim)))]
+        for key in keys:
+            if key != STEP and key not in manifest.axes:
+                yield key, Series(segment, steps, functools.partial(read, key, entries))
+
+
+def _vectors(segment: int, vectors: VectorReader, axes: dict[str, int]) -> Found:
+    steps = vectors.steps()
+
+    def read(name: str, row: int) -> np.ndarray:
+        values = vectors.column(name, row, len(steps))
+        for size in () if vectors.axes else reversed(axes.values()):
+            values = np.repeat(values[:, None], size, 1)
+        return values
+
+    for key, name, row in vectors.keys:
+        yield key, Series(segment, steps, functools.partial(read, name, row))
+
+
+class RunDirectory:
+    """Remembers what it has read, so that reading again takes in only what was added."""
+
+    def __init__(self, path: pathlib.Path) -> None:
+        self._source, self._path = str(path), path.absolute()
+        self._records: dict[int, RecordReader] = {}
+        self._vectors: dict[tuple[int, ...], VectorReader] = {}
+
+    def __reduce__(self) -> tuple[Callable[..., object], tuple[pathlib.Path]]:
+        return RunDirectory, (self._path,)
+
+    def read(self) -> Run:
+        # Asked first, so that a run that has ended is also read to its end.
+        before = _with_status(self._path, read_manifest(self._path) or Manifest())
+        notes = list(self._grow())
+        manifest = read_manifest(self._path)  # A live run may have added keys.
+        notes += [_NO_MANIFEST] if manifest is None else []
+        manifest = dataclasses.replace(manifest or Manifest(), status=before.status)
+        axes = manifest.axes or next((x.axes for x in self._vectors.values() if x.axes), {})
+        manifest = dataclasses.replace(manifest, axes=axes)
+
+        histories = self._histories(manifest)
+        try:
+            rewinds = {int(segment): int(step) for segment, step in manifest.rewinds.items()}
+            resolved = resolve(histories, self._records, rewinds)
+            definitions = {key: _definition(key, manifest.definitions.get(key)) for key in histories}
+            incidents, abandoned_incidents = _incidents(manifest, resolved.ends)
+        except (KeyError, TypeError, ValueError) as error:
+            raise ValueError(f"{self._path / MANIFEST}: an entry is damaged ({error!r}). Mend or remove it.") from None
+
+        def run_of(view: View, incidents: list[Incident]) -> Run:
+            own = {key: definitions[key] for key in view.columns}
+            return Run(self._source, view.steps, view.columns, own, axes, tuple(incidents))
+
+        has_abandoned = resolved.abandoned.columns or abandoned_incidents
+        return dataclasses.replace(
+            run_of(resolved.kept, incidents),
+            notes=(*notes, *resolved.notes, *_notes(manifest)),
+            config=manifest.config,
+            status=manifest.status,
+            abandoned=run_of(resolved.abandoned, abandoned_incidents) if has_abandoned else None,
+            _read_again=self.read,
+        )
+
+    def _grow(self) -> Iterator[str]:
+        for segment, path in segments(self._path).items():
+            records = self._records.setdefault(segment, RecordReader(path))
+            records.grow()
+            if records.torn_line:
+                yield f"{path.name}: The last line, {records.torn_line}, is cut short and was left out."
+            for index in self._path.glob(f"vectors-{segment:04}-*/{VECTOR_INDEX}"):
+                number = index.parent.name.rpartition("-")[2]
+                if not number.isdecimal():
+                    continue
+                if (place := (segment, int(number))) not in self._vectors:
+                    self._vectors[place] = VectorReader(index.parent)
+                self._vectors[place].grow()
+                if lost := self._vectors[place].num_lost:
+                    yield f"{index.parent.name}: the last {lost} step(s) are cut short and were left out."
+
+    def _histories(self, manifest: Manifest) -> dict[str, list[Series]]:
+        found = [x for n, records in self._records.items() for x in _scalars(n, records, manifest)]
+        for (segment, _), vectors in sorted(self._vectors.items()):
+            found += _vectors(segment, vectors, manifest.axes)
+        histories: dict[str, list[Series]] = {}
+        for key, series in sorted(found, key=lambda entry: entry[1].segment):
+            if len(series.steps):
+                histories.setdefault(key, []).append(series)
+        return histories

@@ -76,7 +76,9 @@ def _section(label: str, s: Signals) -> Iterator[str]:
     findings = checked.findings if checked else findings_of(s)
     yield f"<h1>{_text(label)}</h1>" if label else ""
     found = "".join(finding._repr_html_() for finding in findings)
-    yield "<h2>Findings</h2>" + (f'<div class="findings">{found}</div>' if found else "<p>Nothing looks wrong.</p>")
+    unchecked = "" if s.loss_key else " The loss was not checked; --loss-key names it."
+    clean = f"<p>Nothing looks wrong.{unchecked}</p>"
+    yield "<h2>Findings</h2>" + (f'<div class="findings">{found}</div>' if found else clean)
     if checked:
         yield f"<h2>Incidents</h2>{_incidents(s) or '<p>None.</p>'}"
         yield f"<h2>Spikes</h2>{_items(checked.spike_lines(_SHOWN)) or '<p>None.</p>'}"
@@ -85,7 +87,7 @@ def _section(label: str, s: Signals) -> Iterator[str]:
     if checked:
         yield _items(checked.preamble()) + html_table(*checked.report_table())
     else:
-        yield "<p>The log has no gradient norm under a usual name; --key names one.</p>"
+        yield _items([*s.run.notes, "The log has no gradient norm under a usual name; --key names one."])
     yield _folded("All logged values", html_table(*s.run._summary()))
 
 

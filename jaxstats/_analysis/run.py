@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
 from jaxstats._core.checks import check_integer, require
 from jaxstats._core.display import html_table, printable, text_table
 from jaxstats._host.extras import import_extra
+from jaxstats._host.manifest import Json
 from jaxstats._host.rows import STEP, member_label
 from jaxstats._optim.incident import Incident
 from jaxstats.metrics._catalog import split_layer_key
@@ -19,15 +21,34 @@ from jaxstats.metrics._definition import MetricDefinition
 _LISTED = 60
 
 
-class Column(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Column:
     rows: np.ndarray  # The rows that have a value, rising.
-    values: np.ndarray
+    source: np.ndarray | Callable[[], np.ndarray]  # The values, or how to read them.
     fault: str = ""  # Why the column cannot be read, if it cannot.
 
+    @property
+    def values(self) -> np.ndarray:
+        return self.source() if callable(self.source) else self.source
 
-def listed(keys: Any) -> str:
+    def picked(self, where: tuple[int | slice, ...]) -> Column:
+        return Column(self.rows, lambda: self.values[where])
+
+    def __reduce__(self) -> tuple[type[Column], tuple[object, ...]]:
+        return Column, (self.rows, self.values, self.fault)
+
+
+def listed(keys: Iterable[str]) -> str:
     keys = [repr(key) for key in keys if not split_layer_key(key)]
     return ", ".join(keys[:_LISTED]) + (f" and {len(keys) - _LISTED} more" if len(keys) > _LISTED else "")
+
+
+def named(source: str, keys: Collection[str], given: str, flag: str) -> str:
+    """The key that a user means, in whatever letter case."""
+    found = [given] if given in keys else [key for key in keys if key.lower() == given.lower()]
+    if len(found) != 1:
+        raise ValueError(f"{source}: has no key {given!r}. For {flag}, choose from {listed(keys)}.")
+    return found[0]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -44,6 +65,10 @@ class Run(Mapping[str, np.ndarray]):
       incidents: what `RunLogger.log_incidents` stored.
       notes: what was odd about the file.
       step_key: the key that the steps came from; None if the rows were numbered.
+      config: what the `RunLogger` was given.
+      status: "running", "finished" or "crashed"; None if the log does not say.
+      abandoned: a `Run` of the values that a restart, a rewind or a repeated step
+        superseded, in the order of their writing; None if there are none.
     """
 
     source: str
@@ -54,6 +79,10 @@ class Run(Mapping[str, np.ndarray]):
     incidents: tuple[Incident, ...] = ()
     notes: tuple[str, ...] = ()
     step_key: str | None = STEP
+    config: Json = None
+    status: str | None = None
+    abandoned: Run | None = None
+    _read_again: Callable[[], Run] | None = None
 
     __eq__, __hash__ = object.__eq__, object.__hash__
 
@@ -88,10 +117,17 @@ class Run(Mapping[str, np.ndarray]):
             require(name in self.axes, "An axis", name, f"one of {list(self.axes)}")
             check_integer(name, index, 0, self.axes[name] - 1)
         where = (slice(None), *(indices.get(name, slice(None)) for name in self.axes))
-        columns = {key: column._replace(values=column.values[where]) for key, column in self._columns.items()}
         return dataclasses.replace(
-            self, _columns=columns, axes={k: n for k, n in self.axes.items() if k not in indices}
+            self,
+            _columns={key: x.picked(where) if indices else x for key, x in self._columns.items()},
+            axes={name: n for name, n in self.axes.items() if name not in indices},
+            abandoned=self.abandoned and self.abandoned.select(**indices),
+            _read_again=functools.partial(_refreshed, self._read_again, indices),
         )
+
+    def refresh(self) -> Run:
+        """The run as it is now. Of a run directory, this reads only what was added."""
+        return _refreshed(self._read_again, {})
 
     def to_pandas(self) -> Any:
         """One row for each step and vmapped run. Integers with gaps stay exact, in nullable columns."""
@@ -99,7 +135,7 @@ class Run(Mapping[str, np.ndarray]):
         index = np.indices((len(self._steps), *self.axes.values())).reshape(1 + len(self.axes), -1)
         frame = {STEP: self._steps[index[0]], **dict(zip(self.axes, index[1:], strict=True))}
         for key in list(self)[1:]:
-            rows, values, _ = self._columns[key]
+            rows, values = self._columns[key].rows, self[key]
             if len(rows) == len(self._steps):
                 frame[key] = values.ravel()
             else:
@@ -121,7 +157,8 @@ class Run(Mapping[str, np.ndarray]):
     def _title(self) -> str:
         layers = {found[0] for key in self if (found := split_layer_key(key))}
         sizes = [f"{len(self._steps):,} logged steps", *[f"{len(layers)} layers"] * bool(layers)]
-        return f"{self.source}: " + ", ".join([*sizes, *(f"{n} along {name}" for name, n in self.axes.items())])
+        sizes += [f"{n} along {name}" for name, n in self.axes.items()]
+        return f"{self.source}: " + ", ".join(filter(None, [*sizes, self.status]))
 
     def __repr__(self) -> str:
         return f"{printable(self._title())}\n{text_table(*self._summary())}"
@@ -130,7 +167,13 @@ class Run(Mapping[str, np.ndarray]):
         return html_table(*self._summary(), self._title())
 
 
-def checked(run: Any) -> Run:
+def _refreshed(read_again: Callable[[], Run] | None, indices: dict[str, int]) -> Run:
+    if read_again is None:
+        raise ValueError("Refresh the run itself, and take its abandoned steps again.")
+    return read_again().select(**indices) if indices else read_again()
+
+
+def checked(run: Run) -> Run:
     require(isinstance(run, Run), "run", type(run), "a Run", "Open the log with jaxstats.load(path).")
     return run
 

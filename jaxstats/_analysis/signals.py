@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from jaxstats._analysis.keys import candidates
-from jaxstats._analysis.run import Run, checked, listed
+from jaxstats._analysis.keys import after_clipping, candidates
+from jaxstats._analysis.run import Run, checked, listed, named
 from jaxstats._core.history import NormHistory
 from jaxstats._optim.state import Outcome
 from jaxstats.metrics._catalog import split_layer_key
@@ -13,12 +13,7 @@ _TENSORBOARD_CSV = {"wall time", "step", "value"}
 
 
 def _choose(run: Run, role: str, given: str | None, flag: str, keys: list[str]) -> str | None:
-    if given is not None:
-        found = [given] if given in run._columns else [key for key in run._columns if key.lower() == given.lower()]
-        if len(found) != 1:
-            raise ValueError(f"{run.source}: has no key {given!r}. For {flag}, choose from {listed(run._columns)}.")
-    else:
-        found = candidates(keys, role)
+    found = candidates(keys, role) if given is None else [named(run.source, run._columns, given, flag)]
     columns = [run._column(key) for key in found]
     # Copies of one series are no real tie.
     if any(not np.array_equal(column.values, columns[0].values, equal_nan=True) for column in columns[1:]):
@@ -40,6 +35,7 @@ class Signals:
         *,
         key: str | None = None,
         clipped_key: str | None = None,
+        loss_key: str | None = None,
         max_grad_norm: float | None = None,
         history: NormHistory | None = None,
     ) -> None:
@@ -54,13 +50,22 @@ class Signals:
             group = self.key.rpartition("/")[0] if self.prefix is None else f"{self.prefix}guard"
             keys = [name for name in keys if name.rpartition("/")[0] == group]  # Not another network's.
         self.clipped_key = _choose(run, "clipped", clipped_key, "--clipped-key", [k for k in keys if k != self.key])
+        if self.key and not self.clipped_key:
+            self.clipped_key = next(iter(after_clipping(keys, self.key)), None)
         self.scale_key = next(iter(candidates([name for name in keys if name in run], "scale")), None)
-        self.loss_key = max(candidates(run, "loss"), key=lambda name: len(run[name]), default=None)
+        self.loss_key = max(candidates(run, "loss"), key=lambda name: len(run.steps(name)), default=None)
+        if loss_key is not None:
+            self.loss_key = named(run.source, run._columns, loss_key, "--loss-key")
 
         self.rows = run._column(self.key).rows if self.key else np.zeros(0, int)
         outcome = self.own("guard/outcome")
         self.num_overflows = int(np.sum(outcome == Outcome.OVERFLOW))
-        self.rows = self.rows[~np.isin(outcome, (Outcome.OVERFLOW, Outcome.ACCUMULATING))]
+        # An inner MultiSteps holds steps back that the guard has judged.
+        counted = self.own("history/num_steps")
+        is_judged = (np.diff(counted, prepend=0) > 0) & (np.diff(self.own("guard/step_count"), prepend=0) == 1)
+        is_open = (outcome == Outcome.ACCUMULATING) & ~is_judged
+        self.is_thinned = bool(np.any(np.diff(self.own("guard/step_count")) > 1))
+        self.rows = self.rows[(outcome != Outcome.OVERFLOW) & ~is_open]
         self.steps, self.norm, self.clipped = run["step"][self.rows], self.at(self.key), self.at(self.clipped_key)
         self.cap = self.own("guard/max_grad_norm") if max_grad_norm is None else np.full(len(self.rows), max_grad_norm)
 
@@ -76,7 +81,9 @@ class Signals:
         """The values of `key` on the judged steps, in float64; NaN where it has none."""
         if key is None or key not in self.run:
             return np.full(len(self.rows), np.nan)
-        rows, values, _ = self.run._column(key)
+        rows, values = self.run._column(key).rows, self.run[key]
+        if len(rows) == len(self.run["step"]):
+            return values[self.rows].astype(np.float64)
         place = np.minimum(np.searchsorted(rows, self.rows), len(rows) - 1)
         return np.where(rows[place] == self.rows, values[place].astype(np.float64), np.nan)
 

@@ -7,13 +7,20 @@ from typing import Any
 
 import numpy as np
 
+from jaxstats._analysis.keys import rank
 from jaxstats._analysis.run import Column
 
 MAX_COLUMNS = 100_000
 # A block ends at either size. Short ones stay in the cache and spare the garbage collector.
 BLOCK_ROWS, BLOCK_CELLS = 512, 2**18
 _WORDS = {"true": "1", "false": "0"}
+_GAPS = {None, "", "NA", "N/A", "n/a", "null", "None"}
+_OF_TOTAL = re.compile(r"(?<=\d)\s*/\s*\d+$")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+
+
+class MaybeConsole(ValueError):
+    """The file is not the table that it seemed, but may be what a trainer printed."""
 
 
 def to_number(text: str) -> float | None:
@@ -26,8 +33,8 @@ def to_number(text: str) -> float | None:
 class Table:
     """Rows are known by their place in the file: a line, or an entry of an array."""
 
-    def __init__(self, source: str, unit: str = "line") -> None:
-        self.source, self.unit = source, unit
+    def __init__(self, source: str, step_key: str | None, unit: str = "line") -> None:
+        self.source, self.step_key, self.unit = source, step_key, unit
         self.notes: list[str] = []
         self._blocks: dict[str, list[tuple[np.ndarray, np.ndarray]]] = defaultdict(list)
         self._faults: dict[str, str] = {}
@@ -42,7 +49,7 @@ class Table:
         self._faults.setdefault(key, f"{self.at(place)}: {key!r} {cause}")
 
     def add(self, key: str, places: np.ndarray, cells: Sequence[Any]) -> None:
-        """Adds numbers, text, and None or "" for a gap."""
+        """Adds numbers, text, and gaps such as None, "" and "NA"."""
         blocks = self._blocks[key]
         if len(self._blocks) > MAX_COLUMNS:
             raise ValueError(f"{self.at(places[0])}: more than {MAX_COLUMNS} keys. Export only those you need.")
@@ -50,10 +57,10 @@ class Table:
             return
         kinds = set(map(type, cells))
         numeric = kinds <= {int, float} or kinds == {bool}
-        if kinds == {str} and "" not in cells:  # Spares a full CSV column the search for gaps.
+        if kinds == {str} and _GAPS.isdisjoint(cells):  # Spares a full CSV column the search for gaps.
             values = self._parse(key, places, cells)
         elif not numeric or (values := np.array(cells)).dtype.kind not in "bif":
-            present = [i for i, x in enumerate(cells) if x is not None and x != ""]
+            present = [i for i, x in enumerate(cells) if isinstance(x, list) or x not in _GAPS]
             places = places[present]
             values = self._parse(key, places, [str(cells[i]) for i in present])
         if len(values):
@@ -61,6 +68,8 @@ class Table:
 
     def _parse(self, key: str, places: np.ndarray, texts: Sequence[str]) -> np.ndarray:
         joined = "\n".join(texts)
+        if "/" in joined and (rank(key, "step") or key.lower() == (self.step_key or "").lower()):
+            texts = [_OF_TOTAL.sub("", text) for text in texts]  # As in "150/200".
         for mark, first in self._marks.items():
             if mark in joined and key not in first:
                 first[key] = next((place, text) for place, text in zip(places, texts, strict=True) if mark in text)

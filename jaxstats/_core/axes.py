@@ -30,7 +30,7 @@ def all_axes(axis_name: AxisName) -> Axes:
     return _names(jax.tree.leaves(axis_name, is_leaf=_is_spec))
 
 
-def _varying(value: chex.Numeric) -> frozenset[Hashable]:
+def varying(value: chex.Numeric) -> frozenset[Hashable]:
     return jax.typeof(value).manual_axis_type.varying
 
 
@@ -45,9 +45,9 @@ def split_axes(tree: chex.ArrayTree, axis_name: AxisName) -> tuple[Axes, ...]:
         return tuple(_names([spec]) for spec in jax.tree.leaves(spread_specs, is_leaf=_is_spec))
     axes = all_axes(axis_name)
     # Without check_vma, not even the device's own index is known to vary.
-    untracked = {axis for axis in axes if axis not in _varying(lax.axis_index(axis))}
+    untracked = {axis for axis in axes if axis not in varying(lax.axis_index(axis))}
     leaves = filter(is_measured, jax.tree.leaves(tree))
-    return tuple(tuple(axis for axis in axes if axis in untracked or axis in _varying(x)) for x in leaves)
+    return tuple(tuple(axis for axis in axes if axis in untracked or axis in varying(x)) for x in leaves)
 
 
 def owned(splits: Sequence[Axes], axes: Axes) -> jax.Array:

@@ -12,7 +12,8 @@ INT32_MAX = 2**31 - 1
 
 
 def is_traced(*trees: object) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+    kinds = set(map(type, jax.tree.leaves(trees)))
+    return any(issubclass(kind, jax.core.Tracer) for kind in kinds)
 
 
 def require(ok: object, name: str, value: object, expected: str, hint: str = "") -> None:

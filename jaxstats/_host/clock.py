@@ -17,7 +17,7 @@ from jaxstats._core.checks import check_choice, is_traced
 from jaxstats._core.count import from_words
 from jaxstats._core.snapshot import TrainingSnapshot
 from jaxstats._host.ledger import Call, look_up, set_apart
-from jaxstats._host.transfer import fetch_later
+from jaxstats._host.transfer import Copy
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -108,12 +108,12 @@ class Clock:
         @functools.wraps(fn, updated=())
         def timed(*args: P.args, **kwargs: P.kwargs) -> T:
             given = _snapshot_in((args, kwargs), "arguments")
-            before = self._returned[1] if given is self._returned[0] else fetch_later(given)
+            before = self._returned[1] if given is self._returned[0] else Copy(given)
             compiled_between, called = self._has_compiled(), self._read()
             result = fn(*args, **kwargs)
             returned = _snapshot_in(result, "results")
             ready = self._read() if _is_ready(returned.step_count) else None
-            compiled, after = self._has_compiled(), fetch_later(returned)
+            compiled, after = self._has_compiled(), Copy(returned)
             self._returned = returned, after
             if not self._paused:
                 job = functools.partial(self._book_call, before, after, called, ready, compiled, compiled_between)
@@ -182,15 +182,15 @@ class Clock:
 
     def _book_call(
         self,
-        fetch_before: Any,
-        fetch_after: Any,
+        given: Copy[TrainingSnapshot],
+        returned: Copy[TrainingSnapshot],
         called: int,
         ready: int | None,
         compiled: bool,
         compiled_between: bool,
     ) -> Call:
-        after = fetch_after()
-        ready, before = self._read() if ready is None else ready, fetch_before()
+        after = returned.tree
+        ready, before = self._read() if ready is None else ready, given.tree
         timing = self._timing_before(before, called)
         start = max(called, self._mark)  # The device was free, and had its orders.
         ready = max(ready, start)

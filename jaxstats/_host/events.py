@@ -4,10 +4,11 @@ import os
 import pathlib
 import struct
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 from jaxstats._host.extras import import_extra
+from jaxstats._host.key_choice import KeyChoice, Patterns, Scalars
 
 
 def _libraries() -> tuple[Any, Any]:
@@ -38,20 +39,61 @@ def read_events(path: pathlib.Path) -> Iterator[Any]:
 
 
 class TensorBoardWriter:
-    """Writes scalars as TensorBoard events. A resumed run replaces the old one from its first step on."""
+    """Writes scalars as TensorBoard events. A resumed run replaces the abandoned steps.
 
-    def __init__(self, directory: str | os.PathLike[str]) -> None:
+    Args:
+      directory: where the event files go.
+      keys: patterns for what to write, such as ["loss", "grads/*"] or "!layers/*"; by
+        default, everything. A pattern matches a key, or its end after a "/".
+    """
+
+    def __init__(self, directory: str | os.PathLike[str], *, keys: Patterns = None) -> None:
         self._protos, self._checksum = _libraries()
         self._directory = pathlib.Path(directory)
+        self._key_choice = KeyChoice(keys)
         self._file: BinaryIO | None = None
+        # A restart drops all tags from its step on. So a resumed run announces it only
+        # once a tag comes again, which tells training from a value logged at step 0.
+        self._unannounced: list[tuple[int, Scalars]] | None = None
 
-    def write_scalars(self, step: int, scalars: Mapping[str, Any]) -> None:
+    def write_scalars(self, step: int, scalars: Scalars) -> None:
+        if not (chosen := self._key_choice.among(scalars)):
+            return
         if self._file is None:
-            self._directory.mkdir(parents=True, exist_ok=True)
-            # TensorBoard reads files in the order of their names.
-            self._file = (self._directory / f"events.out.tfevents.{time.time():.6f}.jaxstats").open("xb")
-            self._write(self._protos.Event(file_version="brain.Event:2"))
-            self._write(self._protos.Event(step=step, session_log={"status": self._protos.SessionLog.START}))
+            is_resumed = any(self._directory.glob("*tfevents*"))
+            self._open()
+            self._unannounced = []
+            if not is_resumed:
+                self._restart(step)
+        for earlier, tags in self._unannounced or ():
+            if earlier < step and chosen.keys() & tags:
+                self._restart(earlier)
+                break
+        if self._unannounced is not None:
+            self._unannounced.append((step, chosen))
+        self._write_scalars(step, chosen)
+
+    def rewind(self, step: int) -> None:
+        if self._file is None:
+            self._open()
+        self._unannounced = None
+        self._restart(step + 1)
+        self.flush()
+
+    def _open(self) -> None:
+        self._directory.mkdir(parents=True, exist_ok=True)
+        # TensorBoard reads files in the order of their names.
+        self._file = (self._directory / f"events.out.tfevents.{time.time():.6f}.jaxstats").open("xb")
+        self._write(self._protos.Event(file_version="brain.Event:2"))
+
+    def _restart(self, first_step: int) -> None:
+        self._write(self._protos.Event(step=first_step, session_log={"status": self._protos.SessionLog.START}))
+        for step, scalars in self._unannounced or ():
+            if step >= first_step:
+                self._write_scalars(step, scalars)
+        self._unannounced = None
+
+    def _write_scalars(self, step: int, scalars: Scalars) -> None:
         event = self._protos.Event(step=step)
         add = event.summary.value.add
         for key, value in scalars.items():
@@ -70,6 +112,9 @@ class TensorBoardWriter:
             self._file.flush()
 
     def close(self) -> None:
+        if self._unannounced and (last := max(step for step, _ in self._unannounced)):
+            self._restart(last)
         if self._file:
             self._file.close()
         self._file = None
+        self._key_choice.warn_of_unused()

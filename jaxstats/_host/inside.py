@@ -1,42 +1,108 @@
 """Reaching the host from inside compiled code, on the steps that matter."""
 
-from collections.abc import Callable
-from typing import Any
+import functools
+import warnings
+from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.sharding import PartitionSpec
 
+from jaxstats._core.axes import replicated, varying
 from jaxstats._core.snapshot import TrainingSnapshot
-from jaxstats._optim.state import is_skipped
+from jaxstats._optim.state import Outcome, is_skipped
 from jaxstats._optim.telemetry import Telemetry
 
+Record = object
+Step = object
+Emit = Callable[[Record, Step], None]
+IsDue = Callable[[Record, Step], jax.Array]
+_MAX_REPEATED = 4096
 
-def _is_due(record: Any, step: Any, every: int) -> jax.Array:
+
+def _is_regular(step: jax.Array, guard: Telemetry | None, every: int) -> jax.Array:
+    """Every n-th step or, under accumulation, the end of a window about as often."""
+    if guard is None:
+        return step % every == 0
+    windows = guard.applied_steps + guard.skipped_steps
+    size = -(-guard.step_count // jnp.maximum(windows, 1))
+    stride = jnp.maximum(every // jnp.maximum(size, 1), 1)
+    is_end = (guard.outcome != Outcome.ACCUMULATING.value) & (windows % stride == 0)
+    return jnp.where((size > 1) & (every > 1), is_end, step % every == 0)
+
+
+def _is_due(record: Record, step: Step, every: int, repeated: np.ndarray) -> jax.Array:
     nodes = jax.tree.leaves(record, is_leaf=lambda x: isinstance(x, (TrainingSnapshot, Telemetry)))
     snapshots = [x for x in nodes if isinstance(x, TrainingSnapshot)]
     guards = [x for x in nodes if isinstance(x, Telemetry)]
-    if step is None:
-        step = record["step"] if isinstance(record, dict) and "step" in record else None
+    if step is None and isinstance(record, Mapping):
+        step = record.get("step")
     if step is None and not snapshots and not guards:
         raise ValueError("log_inside found no step. Pass step=, or log a snapshot or telemetry.")
-    flags = [jnp.asarray((snapshots or guards)[0].step_count if step is None else step) % every == 0]
+    step = jnp.asarray((snapshots or guards)[0].step_count if step is None else step)
+
+    flags = [_is_regular(step, guards[0] if guards else None, every), step[..., None] == repeated]
     flags += [x.is_epoch_boundary | x.is_last_step for x in snapshots]
-    flags += [is_skipped(x.outcome) | ~x.gradients.is_healthy for x in guards]
+    flags += [is_skipped(x.outcome) for x in guards]
     flags += [x.is_spike for x in guards if x.is_spike is not None]
-    return jnp.stack([flag.any() for flag in flags]).any()
+    watched = [x for x in nodes if isinstance(x, jax.Array)]
+    watched += [x.last_loss for x in snapshots] + [x.gradients.global_norm for x in guards]
+    flags += [~jnp.isfinite(x) for x in watched]
+    return jnp.stack([replicated(flag).any() for flag in flags]).any()
 
 
-def call_every(callback: Callable[[Any, Any], None], record: Any, step: Any, every: int, vmaps: int) -> None:
-    """Calls back with the record. Under `vmap`, one call takes all runs, so that the `cond` stays one."""
+def due_steps(every: int, earlier_steps: np.ndarray) -> IsDue:
+    """Compiled code cannot tell its first step, from which a resumed run supersedes.
 
-    def at_depth(depth: int) -> Callable[[Any, Any], None]:
+    So it also logs the steps between the regular ones that the earlier starts logged.
+    The first of them that it meets then supersedes the rest.
+    """
+    repeated = earlier_steps[(earlier_steps % every != 0) & (earlier_steps < 2**31)]
+    return functools.partial(_is_due, every=every, repeated=np.unique(repeated[-_MAX_REPEATED:]).astype(np.int32))
+
+
+def _from_one_device(callback: Emit, is_due: IsDue) -> Emit:
+    """Under `shard_map` every device would call back. Each process hears only one."""
+    heard: dict[str, int] = {}
+
+    def hear(device: np.ndarray, record: Record, step: Step) -> None:
+        if heard.setdefault("device", int(device)) == int(device):
+            callback(record, step)
+
+    def emit(record: Record, step: Step) -> None:
+        axes = jax.sharding.get_abstract_mesh().manual_axes
+        device = lax.axis_index(axes) if axes else 0
+        # Device 0 may belong to another process than the one that writes.
+        may_speak = (device == 0) | (jax.process_count() > 1)
+        call = functools.partial(jax.debug.callback, hear, device, record, step)
+        lax.cond(may_speak & is_due(record, step), call, lambda: None)
+
+    return emit
+
+
+def _on_every_process(emit: Emit, record: Record, step: Step) -> None:
+    """Outside `shard_map`, only the process of the mesh's first device would call back."""
+    meshes = [jax.typeof(x).sharding.mesh for x in jax.tree.leaves((record, step))]
+    mesh = max(meshes, key=lambda mesh: mesh.size)
+    if jax.process_count() > 1 and mesh.size > 1 and not mesh.manual_axes:
+        emit = jax.shard_map(emit, mesh=mesh, in_specs=PartitionSpec(), out_specs=None, check_vma=False)
+        record, step = jax.tree.map(replicated, (record, step))
+    emit(record, step)
+
+
+def call_back(callback: Emit, record: Record, step: Step, is_due: IsDue, vmaps: int) -> None:
+    """Under `vmap`, one call takes all runs, so that the `cond` stays one."""
+    once = _from_one_device(callback, is_due)
+
+    def at_depth(depth: int) -> Emit:
         @jax.custom_batching.custom_vmap
-        def emit(record: Any, step: Any) -> None:
-            lax.cond(_is_due(record, step, every), lambda: jax.debug.callback(callback, record, step), lambda: None)
+        def emit(record: Record, step: Step) -> None:
+            _on_every_process(once, record, step)
 
         @emit.def_vmap
-        def _(size: int, batched: Any, *args: Any) -> tuple[None, None]:
+        def _(size: int, batched: list[Record], *args: Record) -> tuple[None, None]:
             if depth >= vmaps:
                 raise ValueError("log_inside is under a vmap that it has no name for. Pass axes=('seed',) or the like.")
             stacked = jax.tree.map(lambda x, has: x if has else lax.broadcast(x, (size,)), list(args), list(batched))
@@ -45,4 +111,11 @@ def call_every(callback: Callable[[Any, Any], None], record: Any, step: Any, eve
 
         return emit
 
-    at_depth(0)(*jax.tree.map(lambda x: lax.stop_gradient(jnp.asarray(x)), (record, step)))
+    record, step = jax.tree.map(lambda x: lax.stop_gradient(jnp.asarray(x)), (record, step))
+    if axes := set().union(*map(varying, jax.tree.leaves(record))):
+        warnings.warn(
+            f"This record differs along {sorted(map(str, axes))}, and log_inside keeps one device's. "
+            "Reduce it first, for example with lax.pmean.",
+            stacklevel=3,
+        )
+    at_depth(0)(record, step)

@@ -9,6 +9,7 @@ from typing import Any, TextIO
 
 from jaxstats._core.checks import check_number
 from jaxstats._host.extras import import_extra
+from jaxstats._host.key_choice import KeyChoice
 
 _FIGURES = {
     "loss": ("/progress/last_loss", "/loss", ".4g"),
@@ -30,6 +31,7 @@ class ProgressBar:
         self._file, self._interval = file or sys.stderr, interval
         is_live = self._file.isatty() or (file is None and "ipykernel" in sys.modules)
         self._tqdm = import_extra("tqdm.auto", "progress").tqdm if is_live else None
+        self._key_choice = KeyChoice("!layers/*")
         self._bar: Any = None
         self._step, self._scalars = 0, dict[str, Any]()
         self._first: tuple[int, float] | None = None
@@ -39,6 +41,9 @@ class ProgressBar:
         if step >= self._step or any(key.endswith("/step_count") for key in scalars):
             self._unshown |= step != self._step or not self._scalars
             self._step, self._scalars = step, self._scalars | dict(scalars)
+
+    def rewind(self, step: int) -> None:
+        self._step, self._first = step, None
 
     def flush(self) -> None:
         now = time.monotonic()

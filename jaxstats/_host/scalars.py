@@ -1,7 +1,7 @@
 """Records as flat dicts of named numbers."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -12,81 +12,104 @@ from jaxstats._core.gradients import GradientStats
 from jaxstats._core.history import HistoryReport
 from jaxstats._core.scaler import GradScalerStats
 from jaxstats._core.snapshot import GpuTimingStats, TrainingSnapshot
+from jaxstats._host.row_names import Names, RowNames
 from jaxstats._optim.telemetry import Telemetry
 from jaxstats.metrics._catalog import CATALOG
 
-Items = Iterator[tuple[str, Any]]
+Columns = dict[str, np.ndarray]
+Items = Iterator[tuple[str, object]]
 _GROUPS = {GradientStats: "grads", HistoryReport: "history", GradScalerStats: "scaler", GpuTimingStats: "device"}
 
 
-def _group(prefix: str, group: str, record: Any) -> Items:
+class Vectors(NamedTuple):
+    """Values whose last axis has a row for each name, such as each layer's."""
+
+    names: tuple[str, ...]
+    columns: Columns
+
+
+def vector_keys(prefix: str, names: Iterable[str], columns: Collection[str]) -> Iterator[tuple[str, str, int]]:
+    """The key of each single value of some `Vectors`, with its column and its row."""
+    for row, name in enumerate(names):
+        for column in columns:
+            yield f"{prefix}{name}/{column}", column, row
+
+
+class Flat(NamedTuple):
+    scalars: Columns
+    vectors: dict[str, Vectors]  # By the prefix of their keys, such as "layers/".
+
+
+def _group(prefix: str, group: str, record: object) -> Items:
     for attribute in CATALOG[group]:
         if (value := getattr(record, attribute)) is not None:
             yield f"{prefix}{group}/{attribute}", value
 
 
-def _layers(prefix: str, stats: GradientStats, names: Sequence[str] | None) -> Items:
-    shape = np.shape(stats.global_norm)
-    require(shape, "The shape of layers", shape, "(..., rows), as layer_stats gives")
-    names = [str(i) for i in range(shape[-1])] if names is None else names
-    hint = "Call layer_names with the options that made the rows."
-    require(len(names) == shape[-1], "The length of layer_names", len(names), f"the number of rows, {shape[-1]}", hint)
-    columns = {attribute: np.asarray(getattr(stats, attribute)) for attribute in CATALOG["grads"]}
-    for i, name in enumerate(names):
-        for attribute, column in columns.items():
-            yield f"{prefix}{name}/{attribute}", column[..., i]
-
-
-def _items(prefix: str, node: Any, names: Sequence[str] | None) -> Items:
+def _items(prefix: str, node: object) -> Items:
     if isinstance(node, GradientStats) and f"/{prefix}".endswith("/layers/"):
-        yield from _layers(prefix, node, names)
+        yield prefix, node
     elif type(node) in _GROUPS:
         yield from _group(prefix, _GROUPS[type(node)], node)
     elif isinstance(node, Telemetry):
         yield from _group(prefix, "guard", node)
-        yield from _items(prefix, (node.gradients, node.history, node.scaler, {"layers": node.layers}), names)
+        for part in (node.gradients, node.history, node.scaler):
+            yield from _items(prefix, part)
+        yield from _items(f"{prefix}layers/", node.layers)
     elif isinstance(node, TrainingSnapshot):
         yield from _group(prefix, "progress", node)
         yield from _group(prefix, "time", node)
         yield from _group(prefix, "device", node.gpu_timing_stats)
-    elif isinstance(node, Mapping) or hasattr(node, "_asdict"):
-        for key, child in (node if isinstance(node, Mapping) else node._asdict()).items():
-            yield from _items(f"{prefix}{key}/", child, names)
+    elif hasattr(node, "_asdict"):
+        yield from _items(prefix, node._asdict())
+    elif isinstance(node, Mapping):
+        for key, child in node.items():
+            yield from _items(f"{prefix}{key}/", child)
     elif isinstance(node, (tuple, list)) and not (prefix and all(map(np.isscalar, node))):
         for child in node:
-            yield from _items(prefix, child, names)
+            yield from _items(prefix, child)
     elif node is not None:
         if not prefix:
             raise TypeError(f"Cannot name a bare {type(node).__name__}. Put it in a dict, as in {{'loss': loss}}.")
         yield prefix[:-1], node
 
 
-def _array(key: str, value: Any) -> np.ndarray:
+def _array(key: str, value: object) -> np.ndarray:
     array = np.asarray(value)
+    if array.dtype.kind in "biu":
+        return array
     if array.dtype.itemsize < 4 and jax.dtypes.issubdtype(array.dtype, np.floating):
         return array.astype(np.float32)
-    if array.dtype.kind not in "biuf":
+    if array.dtype.kind != "f":
         kind = array.dtype if isinstance(value, (np.ndarray, Count)) else type(value).__name__
         raise TypeError(f"{key!r} must be a real number or an array of them, got {kind}.")
     return array
 
 
-def flatten(record: Any, layer_names: Sequence[str] | None) -> dict[str, np.ndarray]:
+def flatten(record: object, row_names: RowNames) -> Flat:
     """Flattens a record whose arrays are already on the host."""
-    flat = {}
-    for key, value in _items("", record, layer_names):
-        if key in flat:
+    found: Columns = {}
+    layers: dict[str, Columns] = {}
+    for key, value in _items("", record):
+        if key in found or key in layers:
             raise ValueError(f"Two values are named {key!r}. Tell them apart with a dict, as in {{'a': x, 'b': y}}.")
-        flat[key] = _array(key, value)
-    return flat
+        if isinstance(value, GradientStats):
+            shape = np.shape(value.global_norm)
+            require(shape, "The shape of layers", shape, "(..., rows), as layer_stats gives")
+            layers[key] = {name: _array(key, getattr(value, name)) for name in CATALOG["grads"]}
+        else:
+            found[key] = _array(key, value)
+    names = row_names.assign({key: x["global_norm"].shape[-1] for key, x in layers.items()})
+    return Flat(found, {key: Vectors(names[key], x) for key, x in layers.items()})
 
 
-def scalars(record: Any, *, layer_names: Sequence[str] | None = None) -> dict[str, Any]:
+def scalars(record: object, *, layer_names: Names = None) -> dict[str, Any]:
     """Flattens a record, or dicts and tuples of records and numbers, to "group/name" keys.
 
-    The values are Python numbers, or NumPy arrays for a stacked record. Dict keys become
-    prefixes. Per-layer rows go under `layer_names`, or else under their numbers; the result
-    of `layer_stats` counts as rows under the key "layers". This waits for the device.
+    The values are Python numbers, or NumPy arrays for a stacked record. Dict keys
+    become prefixes. Per-layer rows go under `layer_names`, as in `RunLogger`; the
+    result of `layer_stats` counts as rows under the key "layers". This waits for the
+    device.
 
     >>> from jaxstats import gradient_stats
     >>> scalars({"lr": 0.5, "critic": gradient_stats([3.0, 4.0])})
@@ -96,4 +119,8 @@ def scalars(record: Any, *, layer_names: Sequence[str] | None = None) -> dict[st
         raise TypeError("scalars runs on the host. Return the record from the jitted function and flatten it there.")
     if isinstance(record, GradientStats) and layer_names is not None:
         record = {"layers": record}
-    return {key: x if x.ndim else x.item() for key, x in flatten(jax.device_get(record), layer_names).items()}
+    found, vectors = flatten(jax.device_get(record), RowNames(layer_names))
+    for prefix, (names, columns) in vectors.items():
+        for key, name, row in vector_keys(prefix, names, columns):
+            found[key] = columns[name][..., row]
+    return {key: x if x.ndim else x.item() for key, x in found.items()}

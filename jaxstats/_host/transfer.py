@@ -1,25 +1,47 @@
 """Taking records off the device without waiting for it."""
 
-import functools
-import itertools
-from collections import defaultdict
-from collections.abc import Callable
-from typing import TypeVar
+import dataclasses
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Generic, NamedTuple, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+from jax import lax
+from jax.tree_util import PyTreeDef
 
 from jaxstats._core.axes import replicated
 
 T = TypeVar("T")
 
 
+class _Slot(NamedTuple):
+    """Where in which pack an array is."""
+
+    pack: int
+    start: int
+    shape: tuple[int, ...]
+    dtype: np.dtype[np.generic]
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Slots:
+    slots: tuple[_Slot, ...]
+
+
 @jax.jit
-def _pack(arrays: list[jax.Array]) -> jax.Array:
-    """One new buffer of bytes, which makes one transfer."""
-    flat = [replicated(x).ravel() for x in arrays]
-    return jnp.concatenate([x.astype(jnp.uint8) if x.dtype == bool else x.view(jnp.uint8) for x in flat])
+def _pack(arrays: list[jax.Array]) -> tuple[list[jax.Array], _Slots]:
+    """One new array for each type, so there are few transfers."""
+    groups: dict[Hashable, list[jax.Array]] = {}
+    slots = []
+    for x in arrays:
+        group = groups.setdefault(x.dtype, [])
+        slots.append(_Slot(list(groups).index(x.dtype), sum(y.size for y in group), x.shape, x.dtype))
+        group.append(replicated(x).ravel())
+    # With the padding, not even a pack of one array is that array itself.
+    packs = [lax.concatenate([*group, np.zeros(1, group[0].dtype)], 0) for group in groups.values()]
+    return packs, _Slots(tuple(slots))
 
 
 def _local(x: jax.Array) -> jax.Array:
@@ -30,33 +52,76 @@ def _local(x: jax.Array) -> jax.Array:
     return x
 
 
-def fetch_later(tree: T) -> Callable[[], T]:
-    """Queues a copy of `tree`, and returns a function that waits for it and gives it as NumPy arrays.
+def _packed(arrays: list[jax.Array]) -> tuple[list[jax.Array], tuple[_Slot, ...]]:
+    if not arrays:
+        return [], ()
+    if jax.process_count() > 1:
+        arrays = list(map(_local, arrays))
+    with jax.set_mesh(None):  # The arrays may be on other devices than the caller's mesh.
+        try:
+            packs, found = _pack(arrays)
+        except ValueError:  # They are not all on the same devices.
+            packs = [_pack([x])[0][0] for x in arrays]
+            return packs, tuple(_Slot(i, 0, x.shape, x.dtype) for i, x in enumerate(arrays))
+    return packs, found.slots
 
-    The copy stays right when the original is donated or changed.
-    """
-    leaves, structure = jax.tree.flatten(tree)
-    groups = defaultdict(list)
-    for i, x in enumerate(leaves):
-        if isinstance(x, jax.Array):
-            leaves[i] = x = x if x.sharding.num_devices == 1 else _local(x)
-            groups[x.sharding].append(i)
-        elif isinstance(x, np.ndarray):
-            leaves[i] = x.copy()
-    packs = []
-    for group in groups.values():
-        with jax.set_mesh(None):  # The arrays may be on other devices than the caller's mesh.
-            packs.append((_pack([leaves[i] for i in group]), [(i, leaves[i].shape, leaves[i].dtype) for i in group]))
-    for i in itertools.chain(*groups.values()):
-        leaves[i] = None
 
-    @functools.cache
-    def fetch() -> T:
-        for packed, layout in packs:
-            data, start = np.asarray(packed), 0
-            for i, shape, dtype in layout:
-                leaves[i] = np.ndarray(shape, dtype, data, start)
-                start += leaves[i].nbytes
-        return jax.tree.unflatten(structure, leaves)
+def _type_of(leaf: object) -> Hashable:
+    if isinstance(leaf, (np.ndarray, np.generic, jax.Array)):
+        return leaf.shape, leaf.dtype
+    return next((kind for kind in (bool, int, float, str) if isinstance(leaf, kind)), object)
 
-    return fetch
+
+class Layout(NamedTuple):
+    """A tree's structure, and the type of each leaf. Those on the device have slots."""
+
+    structure: PyTreeDef
+    host_types: tuple[tuple[int, Hashable], ...]
+    slots: tuple[_Slot, ...]
+
+    def build(self, from_device: Iterator[object], from_host: Sequence[object]) -> object:
+        leaves = list(from_device)
+        for (place, _), leaf in zip(self.host_types, from_host, strict=True):
+            leaves.insert(place, leaf)
+        return jax.tree.unflatten(self.structure, leaves)
+
+    def zeros(self) -> object:
+        kinds = [kind for _, kind in self.host_types]
+        from_host = [np.zeros(*x) if isinstance(x, tuple) else x() for x in kinds]  # type: ignore[operator]
+        return self.build((np.zeros(x.shape, x.dtype) for x in self.slots), from_host)
+
+
+def _unpacked(packs: Sequence[np.ndarray], slots: Sequence[_Slot]) -> Iterator[np.ndarray]:
+    for pack, start, shape, _ in slots:
+        elements = packs[pack][..., start : start + math.prod(shape)]
+        yield elements.reshape((*elements.shape[:-1], *shape))
+
+
+class Copy(Generic[T]):
+    """Queues a copy of a tree, which stays right when that is donated or changed."""
+
+    def __init__(self, tree: T) -> None:
+        leaves, structure = jax.tree.flatten(tree)
+        on_host = {i: x for i, x in enumerate(leaves) if not isinstance(x, jax.Array)}
+        self._packs, slots = _packed([x for i, x in enumerate(leaves) if i not in on_host])
+        self._from_host = [x.copy() if isinstance(x, np.ndarray) else x for x in on_host.values()]
+        self.layout = Layout(structure, tuple((i, _type_of(x)) for i, x in on_host.items()), slots)
+
+    def is_ready(self) -> bool:
+        return all(pack.is_ready() for pack in self._packs)  # type: ignore[attr-defined]
+
+    def wait(self) -> list[np.ndarray]:
+        return [np.asarray(pack) for pack in self._packs]
+
+    @property
+    def tree(self) -> T:
+        """Waits for the copy, and gives it with NumPy arrays."""
+        return self.layout.build(_unpacked(self.wait(), self.layout.slots), self._from_host)  # type: ignore[return-value]
+
+    @staticmethod
+    def stack(copies: Sequence["Copy[T]"]) -> T:
+        """Copies of one layout as one tree, with a new first axis."""
+        layout = copies[0].layout
+        packs = [np.array(alike) for alike in zip(*(x.wait() for x in copies), strict=True)]
+        from_host = [np.array(alike) for alike in zip(*(x._from_host for x in copies), strict=True)]
+        return layout.build(_unpacked(packs, layout.slots), from_host)  # type: ignore[return-value]

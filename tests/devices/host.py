@@ -13,13 +13,15 @@ import jaxstats as js
 address, process, directory = sys.argv[1], int(sys.argv[2]), sys.argv[3]
 jax.config.update("jax_cpu_collectives_implementation", "gloo")
 jax.distributed.initialize(address, 2, process, coordinator_bind_address=address, initialization_timeout=120)
-sharding = NamedSharding(jax.make_mesh((2,), ("hosts",), (jax.sharding.AxisType.Auto,)), PartitionSpec("hosts"))
+mesh = jax.sharding.Mesh(jax.devices()[::-1], ("hosts",))  # It begins on the process that does not write.
+sharding = NamedSharding(mesh, PartitionSpec("hosts"))
 tx, progress, clock = js.guard(optax.adam(0.1), scaler=js.GradScaler(8.0)), js.Progress(), js.Clock()
 
 
 @jax.jit
 def step(state, snapshot, grads):
     state = tx.update(grads, state)[1]
+    logger.log_inside({"inside": js.telemetry(state)}, every=1)
     return state, progress.update(snapshot, 1.0), js.telemetry(state)
 
 

@@ -227,3 +227,15 @@ def test_the_accelerators_figures_equal_those_of_one_device(mode, monkeypatch):
         found = sharded(stats, mode, specs, mesh)(place(grads, specs, mesh))[1]
     tally._measure.clear_cache()
     assert_close(found, expected, 1e-4, 1e-7)
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_logging_inside_shard_map_gives_each_row_once(tmp_path, check_vma):
+    mesh = jax.make_mesh((2, 2), ("a", "b"))
+    with js.RunLogger(tmp_path) as logger:
+
+        def train(steps):
+            jax.lax.scan(lambda _, i: (None, logger.log_inside({"x": i}, step=i, every=2)), None, steps)
+
+        jax.jit(jax.shard_map(train, mesh=mesh, in_specs=P(), out_specs=None, check_vma=check_vma))(jnp.arange(6))
+    assert (tmp_path / "records-0001.jsonl").read_text().count("\n") == 3

@@ -29,3 +29,5 @@ def test_two_processes_skip_together_and_one_writes(tmp_path):
         first, second = pool.map(host, range(2))
     assert first == second == [[True, 8], [False, 4], [True, 4], [True, 4]]
     assert js.load(tmp_path / "0")["grads/global_norm"][-1] == 5 and not (tmp_path / "1").exists()
+    assert js.load(tmp_path / "0").steps("inside/grads/global_norm").tolist() == [1, 2, 3, 4]
+    assert js.load(tmp_path / "0").abandoned is None

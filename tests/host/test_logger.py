@@ -14,8 +14,8 @@ import pandas as pd
 import pytest
 
 import jaxstats as js
-from jaxstats._host import logger as logger_module
-from tests.helpers import INF, NAN, busy_device, last, run_steps
+from jaxstats._host import pipeline
+from tests.helpers import INF, NAN, busy_device, last, run_python, run_steps
 
 
 def logged(directory, record, *, options=None, **arguments):
@@ -119,7 +119,7 @@ class Gate:
 
 
 def test_records_outlive_donation_and_the_queue_is_bounded(tmp_path, monkeypatch):
-    monkeypatch.setattr(logger_module, "_QUEUE", 5)
+    monkeypatch.setattr(pipeline, "_QUEUE", 5)
     step, x, buffer, gate = jax.jit(lambda x: x + 1, donate_argnums=0), jnp.zeros(()), np.zeros(()), Gate()
     with js.RunLogger(tmp_path, writers=[gate]) as logger:
         for i in range(12):
@@ -133,7 +133,7 @@ def test_records_outlive_donation_and_the_queue_is_bounded(tmp_path, monkeypatch
 
 
 def test_log_does_not_wait_for_the_device(tmp_path, monkeypatch):
-    with js.RunLogger(tmp_path) as logger, busy_device(monkeypatch, logger_module):
+    with js.RunLogger(tmp_path) as logger, busy_device(monkeypatch):
         for step in range(3):
             logger.log({"x": jnp.float32(step)}, step=step)
     assert js.load(tmp_path)["x"].tolist() == [0, 1, 2]
@@ -156,8 +156,8 @@ def test_a_resumed_run_supersedes_from_its_first_step(tmp_path):
         with pytest.raises(RuntimeError, match="Another RunLogger"):
             js.RunLogger(tmp_path)
     run = logged(tmp_path, {"a": np.ones(2)}, step=[3, 4])
-    assert run["a"].tolist() == [0, 0, 0, 1, 1] and len(run["old"]) == 3
-    assert run.notes == ("records-0001.jsonl: a later start at step 3 supersedes 3 of its steps.",)
+    assert run["a"].tolist() == [0, 0, 0, 1, 1] and run.steps("old").tolist() == [0, 1, 2, 3]
+    assert "supersedes 3 of its steps, from step 3 on" in run.notes[0]
     assert js.load(tmp_path / "run.json").notes == run.notes
     assert len((tmp_path / "records-0001.jsonl").read_text().splitlines()) == 6
     assert logged(tmp_path, {"a": 2.0}, step=1)["a"].tolist() == [0, 2]
@@ -175,17 +175,19 @@ def test_survives_kill_9(tmp_path):
                 time.sleep(0.05)
             with pytest.raises(RuntimeError, match="Another RunLogger"):
                 js.RunLogger(tmp_path)
+            assert js.load(tmp_path).status == "running"
         finally:
             child.send_signal(signal.SIGKILL)
+    assert js.load(tmp_path).status == "crashed"
     path.write_text(path.read_text() + '{"step":5,"a":12')
     assert js.load(tmp_path)["a"].tolist() == [0, 1, 2, 3, 4]
     assert logged(tmp_path, {"a": 9}, step=5)["a"].tolist() == [0, 1, 2, 3, 4, 9]
 
 
 def test_a_newer_format_is_refused_and_left_alone(tmp_path):
-    (tmp_path / "run.json").write_text(text := '{"format_version": 2}')
+    (tmp_path / "run.json").write_text(text := '{"format_version": 3}')
     for open_it in (js.load, js.RunLogger):
-        with pytest.raises(ValueError, match="version 2 is newer"):
+        with pytest.raises(ValueError, match="version 3 is newer"):
             open_it(tmp_path)
     assert (tmp_path / "run.json").read_text() == text
 
@@ -211,3 +213,46 @@ def test_logging_from_inside_a_scan(tmp_path, axes):
     run = js.load(tmp_path)
     assert run["step"].tolist() == [10, 13, 20] and run["guard/applied"].shape == (3, *grads.shape[:-1])
     assert np.argwhere(~run["guard/applied"]).tolist() == [[1] * (1 + len(axes))]
+
+
+def test_logging_a_chunk_that_logs_from_inside_does_not_hang(tmp_path):
+    script = """if True:
+        import faulthandler, sys, jax, jax.numpy as jnp, jaxstats as js
+        faulthandler.dump_traceback_later(60, exit=True)
+        logger = js.RunLogger(sys.argv[1])
+
+        def step(x, i):
+            logger.log_inside({"inner": x[0, 0]}, step=i, every=1)
+            return jnp.tanh(x @ x), None
+
+        # The step is made on the device, so that nothing here waits for the chunk.
+        chunk = jax.jit(lambda x, start: jax.lax.scan(step, x, start + jnp.arange(200))[0])
+        x = jnp.ones((128, 128))
+        for start in (0, 200):
+            x = chunk(x @ x, start)
+            logger.log({"outer": x[0, 0]}, step=start + 199)
+        logger.close()
+    """
+    run_python("-c", script, tmp_path)
+    run = js.load(tmp_path)
+    assert run.steps("inner").tolist() == list(range(400)) and run.steps("outer").tolist() == [199, 399]
+
+
+def test_callbacks_go_on_while_a_record_waits_for_the_device(tmp_path, monkeypatch):
+    with js.RunLogger(tmp_path) as logger, busy_device(monkeypatch):
+        logger.log({"outer": jnp.ones(())}, step=200)
+        jax.lax.scan(lambda _, i: (None, logger.log_inside({"inner": i}, step=i, every=1)), None, jnp.arange(200))
+        jax.effects_barrier()
+    assert len(js.load(tmp_path)["inner"]) == 200
+
+
+def test_single_steps_that_are_written_together_come_back_as_they_were(tmp_path, records):
+    steps = [jax.tree.map(lambda x, i=i: jnp.asarray(np.asarray(x)[i]), records) for i in range(30)]
+    with pytest.warns(UserWarning, match="Step 1 is logged after step 12"), js.RunLogger(tmp_path) as logger:
+        for i in [*range(12), *range(30)]:
+            logger.log((steps[i], {"big": 2**60 + i, "third": i / 3, "narrow": jnp.bfloat16(i)}))
+    run, expected = js.load(tmp_path), js.scalars(records)
+    expected |= {"big": 2**60 + np.arange(30), "third": np.arange(30) / 3, "narrow": np.arange(30, dtype="float32")}
+    for key, values in expected.items():
+        np.testing.assert_array_equal(run[key], values, strict=True)
+    assert run.abandoned["step"].tolist() == list(range(1, 13))

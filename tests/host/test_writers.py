@@ -38,23 +38,91 @@ def wandb_records(path):
             parts = b""
 
 
-def test_wandb_keeps_steps_that_go_back(tmp_path, monkeypatch):
+@pytest.fixture
+def wandb(tmp_path, monkeypatch):
     for name in ("DIR", "CONFIG_DIR", "CACHE_DIR", "DATA_DIR"):
         monkeypatch.setenv(f"WANDB_{name}", str(tmp_path))
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     import wandb
 
-    settings = wandb.Settings(console="off", x_disable_stats=True, x_disable_meta=True)
-    with js.RunLogger(tmp_path / "run", writers=[js.WandbWriter(mode="offline", settings=settings)]) as logger:
+    wandb.setup(wandb.Settings(console="off", x_disable_stats=True, x_disable_meta=True))
+    yield wandb
+    wandb.teardown()
+
+
+def wandb_history(wandb, directory, name):
+    wandb.teardown()
+    records = list(wandb_records(next(directory.glob(f"wandb/offline-run-*/run-{name}.wandb"))))
+    rows = [{x.key or x.nested_key[0]: json.loads(x.value_json) for x in r.history.item} for r in records]
+    return [{key: x for key, x in row.items() if key[0] != "_"} for row in rows if row], records
+
+
+def test_wandb_keeps_steps_that_go_back_and_learns_of_a_crash(tmp_path, wandb):
+    with pytest.raises(KeyError), js.RunLogger(tmp_path / "run", writers=[js.WandbWriter(id="ours")]) as logger:
         logger.log({"loss": np.array([2.0, 1.0]), "ok": np.array([True, False])}, step=[5, 6])
         logger.log({"valid": 3.0}, step=5)
-    wandb.teardown()
-    records = list(wandb_records(next(tmp_path.glob("wandb/offline-run-*/*.wandb"))))
-    rows = [{x.key or x.nested_key[0]: json.loads(x.value_json) for x in r.history.item} for r in records]
-    rows = [{key: x for key, x in row.items() if key[0] != "_"} for row in rows if row]
+        raise KeyError
+    rows, records = wandb_history(wandb, tmp_path, "ours")
     assert rows == [{"step": 5, "loss": 2, "ok": 1}, {"step": 6, "loss": 1, "ok": 0}, {"step": 5, "valid": 3}]
-    assert any(r.metric.glob_name == "*" and r.metric.step_metric == "step" for r in records)
+    assert {r.metric.name for r in records if r.metric.step_metric == "step"} == {"loss", "ok", "valid"}
+    assert not any(r.metric.glob_name for r in records)
+    assert [r.exit.exit_code for r in records if r.HasField("exit")] == [1]
+
+
+@pytest.mark.parametrize("chunk", [1, 5])
+@pytest.mark.parametrize("ours_first", [False, True])
+def test_wandb_keeps_the_users_own_rows(tmp_path, wandb, chunk, ours_first):
+    run = wandb.init(id="theirs")
+    with js.RunLogger(tmp_path / "run", writers=[js.WandbWriter(run)]) as logger:
+        for step in range(chunk, 21, chunk):
+            if not ours_first:
+                run.log({"mine": step}, step=step)
+            steps = np.arange(step - chunk, step) + 1
+            logger.log({"loss": steps}, step=steps)
+            logger.log({"valid": 1.0}, step=step)
+            logger.flush()
+            if ours_first:
+                run.log({"mine": step}, step=step)
+    run.finish()
+    rows, _ = wandb_history(wandb, tmp_path, "theirs")
+    assert [row["mine"] for row in rows if "mine" in row] == list(range(chunk, 21, chunk))
+    assert [(row["step"], row["loss"]) for row in rows if "loss" in row] == [(i, i) for i in range(1, 21)]
+
+
+def test_wandb_leaves_an_active_run_alone(tmp_path, wandb):
+    theirs = wandb.init(id="theirs")
+    write(tmp_path, js.WandbWriter(project="other", id="ours"), {"loss": 1.0}, step=1)
+    assert wandb.run is theirs
+    theirs.log({"mine": 2})
+    theirs.finish()
+    assert wandb_history(wandb, tmp_path, "theirs")[0] == [{"mine": 2}]
+    assert wandb_history(wandb, tmp_path, "ours")[0] == [{"step": 1, "loss": 1}]
+
+
+def test_tensorboard_keeps_history_over_a_value_at_step_0_and_follows_a_rewind(tmp_path):
+    for first in (1, 4):
+        with js.RunLogger(tmp_path / "run", writers=[js.TensorBoardWriter(tmp_path / "tb")]) as logger:
+            logger.log({"size": 64}, step=0)
+            logger.log({"loss": np.full(5, first)}, step=range(first, first + 5))
+            logger.rewind(first + 3)
+    events = EventAccumulator(str(tmp_path / "tb")).Reload().Scalars("loss")
+    assert [x.value for x in events] == js.load(tmp_path / "tb")["loss"].tolist() == [1, 1, 1, 4, 4, 4, 4]
+
+
+def test_a_dashboard_takes_the_keys_that_it_is_given(tmp_path, records):
+    writer = js.TensorBoardWriter(tmp_path / "tb", keys=["last_loss", "*/global_norm", "!layers/1/*", "los"])
+    with pytest.warns(UserWarning, match=r"No logged key matched \['los'\]"):
+        write(tmp_path, writer, records)
+    tags = EventAccumulator(str(tmp_path / "tb")).Reload().Tags()["scalars"]
+    assert sorted(tags) == ["grads/global_norm", "layers/0/global_norm", "progress/last_loss"]
+    assert "layers/1/num_nan" in js.load(tmp_path / "run")
+
+
+def test_a_torn_csv_row_is_left_out_on_a_resume(tmp_path):
+    (path := tmp_path / "log.csv").write_text("step,rate\r\n1,0.5\r\n2,1.2")
+    write(tmp_path, js.CsvWriter(path), {"rate": 0.25}, step=3)
+    assert js.load(path)["rate"].tolist() == [0.5, 0.25]
 
 
 def test_csv_grows_columns_and_keeps_names_as_text(tmp_path):

@@ -1,0 +1,97 @@
+"""The files of a run directory, and the one that describes it. See docs/run-logs.md."""
+
+import dataclasses
+import json
+import math
+import os
+import pathlib
+import re
+from typing import Any, TypeAlias
+
+Json: TypeAlias = Any
+FORMAT_VERSION = 2
+MANIFEST, LOCK, VECTOR_INDEX = "run.json", "writer.lock", "index.json"
+OWN_NAMES = re.compile(r"run\.json.*|writer\.lock|records-\d+\.jsonl|vectors-\d+-\d+")
+
+
+@dataclasses.dataclass(frozen=True)
+class Manifest:
+    """A *segment* holds the records from one start or rewind to the next."""
+
+    axes: dict[str, int] = dataclasses.field(default_factory=dict)
+    dtypes: dict[str, str] = dataclasses.field(default_factory=dict)
+    definitions: dict[str, Json] = dataclasses.field(default_factory=dict)
+    incidents: dict[str, Json] = dataclasses.field(default_factory=dict)
+    # By segment: the last step that it keeps of earlier ones, and a config that is new.
+    rewinds: dict[str, int] = dataclasses.field(default_factory=dict)
+    configs: dict[str, Json] = dataclasses.field(default_factory=dict)
+    status: str | None = None
+    error: str | None = None
+
+    @property
+    def config(self) -> Json:
+        return next(reversed(self.configs.values()), None)
+
+    def save(self, directory: pathlib.Path) -> None:
+        save_json(directory / MANIFEST, {"format_version": FORMAT_VERSION, **vars(self)})
+
+
+def read_manifest(directory: pathlib.Path) -> Manifest | None:
+    """None if it is missing or damaged. Version 1 only lacks the later fields."""
+    path = directory / MANIFEST
+    try:
+        saved = json.loads(path.read_text("utf-8-sig"))
+        version = saved["format_version"]
+        if version <= FORMAT_VERSION:
+            empty = vars(Manifest())
+            fields = {name: saved.get(name, x) for name, x in empty.items()}
+            if all(isinstance(fields[name], dict) for name, x in empty.items() if x == {}):
+                return Manifest(**fields)
+            return None
+    except FileNotFoundError:
+        return None
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        if segments(directory):
+            return None
+        raise ValueError(f"{path}: not the manifest of a jaxstats run ({error!r}). Use another directory.") from None
+    raise ValueError(f"{path}: format version {version} is newer than {FORMAT_VERSION}. Upgrade jaxstats to open it.")
+
+
+def segments(directory: pathlib.Path) -> dict[int, pathlib.Path]:
+    """The record files, by the number of their segment."""
+    numbers = {path: path.stem.removeprefix("records-") for path in directory.glob("records-*.jsonl")}
+    return dict(sorted((int(number), path) for path, number in numbers.items() if number.isdecimal()))
+
+
+def strict(value: Json) -> Json:
+    """Spells NaN and the infinities as strings, which strict JSON has no numbers for."""
+    if isinstance(value, dict):
+        return {key: strict(x) for key, x in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [strict(x) for x in value]
+    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def as_json(name: str, value: object) -> Json:
+    """A copy of `value` as it will be read back."""
+
+    def plain(x: object) -> Json:
+        if dataclasses.is_dataclass(x) and not isinstance(x, type):
+            return dataclasses.asdict(x)
+        if isinstance(x, os.PathLike):
+            return os.fspath(x)
+        if hasattr(x, "tolist") and not isinstance(x, type):
+            return x.tolist()
+        raise TypeError(f"{name} holds {x!r}, which is not JSON. Pass str() of it, or a dict.")
+
+    return strict(json.loads(json.dumps(value, default=plain)))
+
+
+def save_json(path: pathlib.Path, content: Json) -> None:
+    """Leaves the old content or the new, whenever the process or the machine dies."""
+    draft = path.with_name(f"{path.name}.new")
+    with draft.open("w", encoding="utf-8") as file:
+        file.write(json.dumps(strict(content), indent=1))
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)

@@ -1,0 +1,57 @@
+"""Which names go with which per-layer rows."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+
+from jaxstats._core.checks import require
+
+# One list, or a list for each dict key under which a guard is logged.
+Names = Sequence[str] | Mapping[str, Sequence[str]] | None
+_EACH_ITS_OWN = "Give each guard its own, as in layer_names={'actor': ..., 'critic': ...}."
+
+
+def _checked(names: Sequence[str]) -> tuple[str, ...]:
+    names = tuple(map(str, names))
+    require(len(set(names)) == len(names), "layer_names", names, "distinct")
+    return names
+
+
+class RowNames:
+    """Rows that have no names go under their numbers."""
+
+    def __init__(self, names: Names) -> None:
+        self._shared: tuple[str, ...] | None = None
+        self._own: dict[str, tuple[str, ...]] = {}
+        if isinstance(names, Mapping):
+            self._own = {f"{key}/layers/".lstrip("/"): _checked(x) for key, x in names.items()}
+        elif names is not None:
+            self._shared = _checked(names)
+        self._assigned: dict[tuple[str, int], tuple[str, ...]] = {}
+
+    def assign(self, sizes: Mapping[str, int]) -> dict[str, tuple[str, ...]]:
+        """The names for so many rows under each prefix, such as "critic/layers/"."""
+        for prefix, size in sizes.items():
+            if (prefix, size) not in self._assigned:
+                names = self._given(prefix, sizes) or tuple(map(str, range(size)))
+                hint = f"Call layer_names with the options that made them. {_EACH_ITS_OWN}"
+                expected = f"the number of rows in {prefix!r}, {size}"
+                require(len(names) == size, "The length of layer_names", len(names), expected, hint)
+                self._assigned[prefix, size] = names
+                self._warn_if_in_doubt(prefix)
+        return {prefix: self._assigned[prefix, size] for prefix, size in sizes.items()}
+
+    def _given(self, prefix: str, sizes: Mapping[str, int]) -> tuple[str, ...] | None:
+        if self._shared is None:
+            return self._own.get(prefix)
+        taken = [*sizes.values(), *(size for _, size in self._assigned)]
+        is_anothers = len(self._shared) != sizes[prefix] and len(self._shared) in taken
+        return None if is_anothers else self._shared
+
+    def _warn_if_in_doubt(self, prefix: str) -> None:
+        if self._own and prefix not in self._own:
+            doubt = f"layer_names has no entry for {prefix!r}, so its rows are numbered."
+        elif self._shared and len(self._assigned) == 2:
+            doubt = "One list of layer_names goes to every guard with as many rows."
+        else:
+            return
+        warnings.warn(f"{doubt} {_EACH_ITS_OWN}", stacklevel=2)

@@ -1,0 +1,145 @@
+"""Which key is which in other trainers' logs, their event files, and what they print."""
+
+import json
+
+import numpy as np
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+import jaxstats as js
+from jaxstats.cli import main
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(content):
+        text = content if isinstance(content, str) else "".join(json.dumps(row) + "\n" for row in content)
+        (tmp_path / "log").write_text(text)
+        return tmp_path / "log"
+
+    return save
+
+
+@pytest.fixture
+def audit(saved, capsys):
+    def run(content, *flags):
+        main(["audit", str(saved(content)), *flags])
+        out = capsys.readouterr().out
+        return json.loads(out) if "--json" in flags else out
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("row", "last"),
+    [
+        (lambda i: {"current_steps": i, "total_steps": 200}, {}),
+        (lambda i: {"total_steps": i}, {}),
+        (lambda i: {"global_step/max_steps": f"{i}/200"}, {}),
+        (lambda i: {"step": f"{i} / 200"}, {}),
+        (lambda i: {"step": i}, {"global_step": 200}),
+        (lambda i: {"_step": i // 50, "iter": i}, {}),
+    ],
+)
+def test_the_step(saved, row, last):
+    rows = [row(i) | {"grad_norm": 1.0} for i in (50, 100, 150)]
+    assert js.load(saved([*rows, last])).steps("grad_norm").tolist() == [50, 100, 150]
+
+
+def test_a_step_in_the_summary_alone_is_no_step(saved):
+    run = js.load(saved([{"grad_norm": 1.0}] * 3 + [{"global_step": 200}]))
+    assert run.step_key is None and run.steps("grad_norm").tolist() == [1, 2, 3]
+
+
+def test_naming_the_step_and_the_loss(audit):
+    rows = [{"tick": f"{i}/9", "cost": float("nan") if i == 7 else 1, "grad_norm": 1} for i in (5, 7)]
+    found = audit(rows, "--json", "--step-key", "TICK", "--loss-key", "cost")
+    assert found["findings"][0]["steps"] == [7, 7]
+    assert "OK: the invariants hold. The loss was not checked." in audit(rows)
+
+
+@pytest.mark.parametrize("key", ["learning/loss", "loss_metrics/global_avg_loss", "TrainIterStats/loss"])
+def test_the_loss(audit, key):
+    others = dict.fromkeys(
+        ["eval/loss", "ValIterStats/loss", "learning/moe_lb_loss", "loss_metrics/global_max_loss"], 1
+    )
+    assert audit([others | {key: 2, "grad_norm": 1}], "--json")["keys"]["loss"] == key
+
+
+def test_a_plain_norm_beside_a_raw_one_is_the_clipped(audit):
+    found = audit([{"learning/grad_norm": 1, "learning/raw_grad_norm": 3}], "--json")
+    assert (found["max"], found["keys"]["clipped_norm"]) == (3, "learning/grad_norm")
+
+
+def test_validation_may_count_for_itself(saved):
+    rows = [{"step": 50, "grad_norm": 1}, {"step": 1, "accuracy": 0.5}, {"step": 100, "grad_norm": 1}]
+    assert js.load(saved(rows)).notes == ()
+
+
+def test_norms_that_are_all_nan_have_no_mean(audit):
+    assert audit("grad_norm\nnan\nnan\n").count("no value") == 3
+
+
+def test_gaps_and_units(saved):
+    run = js.load(saved("step,loss,grad_norm\n-,nats,-\n1,NA,2\n2,3,NA\n"))
+    assert (run.steps("loss").tolist(), run["loss"].tolist(), run["grad_norm"].tolist()) == ([2], [3], [2])
+    assert "Line 2" in run.notes[0]
+
+
+def test_a_csv_with_hundreds_of_layers(tmp_path):
+    writer = js.CsvWriter(tmp_path / "log.csv")
+    writer.write_scalars(1, {f"layers/model/decoder/block_{i}/attention/query/kernel/norm": i for i in range(2800)})
+    writer.close()
+    assert len(js.load(tmp_path / "log.csv")) == 2801
+
+
+def test_events_are_what_tensorboard_shows(tmp_path):
+    def value(tag, step, number):
+        return Event(step=step, summary={"value": [{"tag": tag, "simple_value": number}]})
+
+    first = [value(tag, step, step) for tag in ("loss", "grad_norm") for step in range(1, 7)]
+    second = [value(tag, step, -step) for step in (4, 5) for tag in ("grad_norm", "loss")]
+    for i, events in enumerate([first, [Event(step=4, session_log={"status": SessionLog.START}), *second]]):
+        with (tmp_path / f"events.out.tfevents.{i}").open("wb") as file:
+            for event in (Event(file_version="brain.Event:2"), *events):
+                RecordWriter(file).write(event.SerializeToString())
+    run, theirs = js.load(tmp_path), EventAccumulator(str(tmp_path)).Reload()
+    assert run["step"].tolist() == [1, 2, 3, 4, 5] and run.abandoned["loss"].tolist() == [4, 5, 6]
+    for tag in ("loss", "grad_norm"):
+        assert run[tag].tolist() == [x.value for x in theirs.Scalars(tag)]
+
+
+NOISE = [
+    "Loading 3 shards from /data/run-7",
+    " 10%|\u2588  | 10/100 [00:01<00:09,  9.50it/s]\rEpoch 1:  20%|\u2588\u2588 | 20/100 [00:02<00:08]",
+    "/site/lib.py:12: UserWarning: shapes (1, 2, 3) differ",
+    "",
+]
+PRINTED = {
+    "dict": "{{'loss': {1}, 'grad_norm': {2}, 'learning_rate': 1e-05, 'step': {0}}}",
+    "quoted dict": "{{'loss': '{1}', 'grad_norm': '{2}', 'step': '{0}'}}",
+    "short": "step:{0} loss:{1} norm:{2}",
+    "bars": " [2024-05-01 12:00:01] iteration {0}/ 9 | lm loss: {1:.1E} | loss scale: 1.0 | grad norm: {2} |",
+    "stamped json": '2024-05-01 12:00:01,123 {{"step": {0}, "train": {{"loss": {1}, "grad_norm": {2}}}}}',
+    "json": '{{"step": {0}, "loss": {1}, "grad_norm": {2}}}',
+    "spaces": "step    {0}/9 | loss {1} | norm {2} | 12.5ms",
+    "logging": "\x1b[32m12:00:01 INFO\x1b[0m step={0}, loss={1}, gnorm=tensor({2}, device='cuda:0')",
+}
+
+
+@pytest.mark.parametrize("first", [0, 1], ids=["record first", "noise first"])
+@pytest.mark.parametrize("form", PRINTED.values(), ids=PRINTED)
+def test_console_text(audit, saved, form, first):
+    records = [form.format(step, 2.5, norm) for step, norm in ((2, 1.0), (4, 3.0), (6, float("nan")))]
+    lines = [line for record in records for line in [[record, *NOISE], [*NOISE, record]][first]]
+    text = "\n".join(lines).replace(": nan", ": NaN") + "\n"
+    found, run = audit(text, "--json"), js.load(saved(text))
+    assert (found["num_steps"], found["num_non_finite"], found["mean"]) == (3, 1, 2)
+    np.testing.assert_array_equal([run["step"], run[found["keys"]["loss"]]], [[2, 4, 6], [2.5] * 3])
+
+
+def test_console_names_that_tell_nothing_can_be_named(audit):
+    found = audit("s:1 trl:2.5 norm:1.0\ns:2 trl:nan norm:1.0\n", "--json", "--step-key", "s", "--loss-key", "trl")
+    assert found["keys"]["norm"] == "norm" and found["findings"][0]["steps"] == [2, 2]
