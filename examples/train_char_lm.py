@@ -63,9 +63,11 @@ def main(args: argparse.Namespace) -> int:
         carry, table = pickle.loads(checkpoint.read_bytes())
     train = clock.time(jax.jit(functools.partial(jax.lax.scan, make_step(progress, recorder)), donate_argnums=0))
 
-    writers = [js.ProgressBar(), js.TensorBoardWriter(args.out / "tensorboard"), js.CsvWriter(args.out / "log.csv")]
-    names = recorder.layer_names
-    with js.RunLogger(args.out, writers=writers, clock=clock, layer_names=names, definitions=METRICS) as logger:
+    charts = ["last_loss", "valid/*", "global_norm", "loss_scale", "wall_units_per_second"]
+    writers = [js.ProgressBar(), js.TensorBoardWriter(args.out / "tensorboard", keys=charts)]
+    writers += [js.CsvWriter(args.out / "log.csv", keys="!layers/*")]
+    about = {"layer_names": recorder.layer_names, "definitions": METRICS, "config": {"text": args.text}}
+    with js.RunLogger(args.out, writers=writers, clock=clock, **about) as logger:
         for epoch in range(int(carry[2].epoch), args.epochs):
             for chunk in range(args.chunks):
                 carry, records = train(carry, model.sample(text.train, CHUNK, seed=epoch * args.chunks + chunk))

@@ -1,4 +1,4 @@
-"""Figures of a loaded run. Each function takes matplotlib axes, or makes them, and returns them."""
+"""Figures of a loaded run. Each function takes or makes axes, and returns them."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -17,7 +17,11 @@ __all__ = ["compare", "layer_heatmap", "overview", "throughput", "update_ratio"]
 
 def _new_axes(*heights: float) -> Any:
     pyplot = import_extra("matplotlib.pyplot", "plot")
-    options = {"figsize": (9, sum(heights) + 0.5), "height_ratios": heights, "layout": "constrained"}
+    options = {
+        "figsize": (9, sum(heights) + 0.5),
+        "height_ratios": heights,
+        "layout": "constrained",
+    }
     return pyplot.subplots(len(heights), sharex=True, squeeze=False, **options)[1][:, 0]
 
 
@@ -40,7 +44,7 @@ def overview(
     max_grad_norm: float | None = None,
     history: NormHistory | None = None,
 ) -> Any:
-    """Draws the loss, the norm against its cap and spike threshold, the loss scale and the skips.
+    """Draws the loss, the norm with its cap and threshold, the scale and the skips.
 
     Args:
       run: from `load`.
@@ -52,7 +56,12 @@ def overview(
     panels = figures.overview_panels(signals)
     _needs(panels, run, "loss or gradient norm under a usual name. Pass key=")
     axes = _new_axes(*(height for _, height in panels)) if axes is None else axes
-    require(np.size(axes) >= len(panels), "The number of axes", np.size(axes), f"{len(panels)} for this log")
+    require(
+        np.size(axes) >= len(panels),
+        "The number of axes",
+        np.size(axes),
+        f"{len(panels)} for this log",
+    )
     for (draw, _), ax in zip(panels, np.ravel(axes), strict=False):
         draw(signals, ax)
     _step_axes(ax)
@@ -62,7 +71,11 @@ def overview(
 def layer_heatmap(run: Run, ax: Any = None, *, key: str | None = None) -> Any:
     """Draws each layer's gradient norm by step."""
     signals = Signals(run, key=key)
-    _needs(signals.layers() and len(signals.steps), run, "per-layer rows. Train with guard(..., layers=True)")
+    _needs(
+        signals.layers() and len(signals.steps),
+        run,
+        "per-layer rows. Train with guard(..., layers=True)",
+    )
     figures.heatmap(signals, ax := _step_axes(ax, figures.heatmap_height(signals)))
     return ax
 
@@ -70,8 +83,15 @@ def layer_heatmap(run: Run, ax: Any = None, *, key: str | None = None) -> Any:
 def update_ratio(run: Run, ax: Any = None, *, key: str | None = None) -> Any:
     """Draws the norm of each applied update over that of the parameters."""
     signals = Signals(run, key=key)
-    watched = signals.own_key("guard/update_norm") and signals.own_key("guard/param_norm")
-    _needs(watched, run, "update and parameter norms. Train with guard(..., watch=('updates', 'params'))")
+    watched = signals.own_key("guard/update_norm") and signals.own_key(
+        "guard/param_norm"
+    )
+    _needs(
+        watched,
+        run,
+        "update and parameter norms. Train with guard(..., watch=('updates', "
+        "'params'))",
+    )
     figures.update_ratio(signals, ax := _step_axes(ax))
     return ax
 
@@ -89,12 +109,26 @@ def throughput(run: Run, ax: Any = None) -> Any:
 
 def compare(runs: Run | Mapping[str, Run], key: str, ax: Any = None) -> Any:
     """Draws `key` for runs given by name, and for each vmapped run in them."""
-    require(isinstance(runs, Mapping), "runs", type(runs), "a Run, or a dict of them by name")
+    require(
+        isinstance(runs, Mapping),
+        "runs",
+        type(runs),
+        "a Run, or a dict of them by name",
+    )
     ax, lines = _step_axes(ax), {}
     for name, run in ({"": runs} if isinstance(runs, Run) else runs).items():
         for label, member in members(run).items():
-            lines[f"{name} {label}".strip() or run.source] = figures.line(ax, member.steps(key), member[key])
+            lines[f"{name} {label}".strip() or run.source] = figures.line(
+                ax, member.steps(key), member[key]
+            )
         ax.set_ylabel(figures.axis_label(run, key))
     names = [figures.literal(name) for name in lines]
-    ax.legend(lines.values(), names, loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize="small")
+    ax.legend(
+        lines.values(),
+        names,
+        loc="upper left",
+        bbox_to_anchor=(1, 1),
+        frameon=False,
+        fontsize="small",
+    )
     return ax

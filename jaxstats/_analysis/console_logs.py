@@ -37,7 +37,11 @@ def _row(line: str) -> dict[str, object]:
 def _is_record(row: dict[str, object]) -> bool:
     """A sentence may well have one number in it."""
     nested = any(isinstance(value, dict) for value in row.values())
-    return nested or len(row) > 1 or any(rank(key, "norm") or rank(key, "loss") for key in row)
+    return (
+        nested
+        or len(row) > 1
+        or any(rank(key, "norm") or rank(key, "loss") for key in row)
+    )
 
 
 def read_console(table: Table, file: TextIO) -> Table:
@@ -48,6 +52,8 @@ def read_console(table: Table, file: TextIO) -> Table:
                 yield number, row
             else:
                 passed_over += not line.isspace()
-        table.notes.append(f"Read as console text; {passed_over} other line(s) were passed over.")
+        table.notes.append(
+            f"Read as console text; {passed_over} other line(s) were passed over."
+        )
 
     return add_rows(table, rows())

@@ -37,7 +37,14 @@ class Finding:
     def _lines(self) -> list[str]:
         first, last = self.steps
         where = f"step {first}" if first == last else f"steps {first} to {last}"
-        return [printable(line) for line in (f"{self.title} ({where})", self.evidence, f"Try: {self.advice}")]
+        return [
+            printable(line)
+            for line in (
+                f"{self.title} ({where})",
+                self.evidence,
+                f"Try: {self.advice}",
+            )
+        ]
 
     def __repr__(self) -> str:
         return "\n  ".join(self._lines())
@@ -54,11 +61,13 @@ def _span(steps: np.ndarray) -> tuple[int, int]:
 
 
 def _latest_finite(run: Run, key: str | None) -> tuple[np.ndarray, np.ndarray]:
-    """The finite values since the steps last went back, as they do when runs are appended."""
+    """The finite values since the steps last went back, as in appended runs."""
     if key is None:
         return np.zeros(0), np.zeros(0)
     steps, values = run.steps(key), run[key].astype(np.float64)
-    keep = np.isfinite(values) & (np.arange(len(steps)) > np.flatnonzero(np.diff(steps) < 0).max(initial=-1))
+    keep = np.isfinite(values) & (
+        np.arange(len(steps)) > np.flatnonzero(np.diff(steps) < 0).max(initial=-1)
+    )
     return steps[keep], values[keep]
 
 
@@ -70,39 +79,68 @@ def _non_finite(s: Signals) -> Findings:
             "scale_floor",
             "Stuck at the loss scale's floor",
             _span(s.steps[[stuck[0], stuck[-1] + 1]]),
-            f"From step {s.steps[bad][0]} on, {bad.sum()} steps had non-finite gradients. "
-            f"The scale stayed at {cell(scale[stuck[-1]])}.",
-            "look for a NaN in the data or the forward pass with FlightRecorder probes, or compute in bfloat16.",
+            f"From step {s.steps[bad][0]} on, {bad.sum()} steps had non-finite "
+            f"gradients. The scale stayed at {cell(scale[stuck[-1]])}.",
+            "look for a NaN in the data or the forward pass with FlightRecorder "
+            "probes, or compute in bfloat16.",
         )
         return
     steps = s.steps[bad | is_non_finite(s.own("guard/outcome"))]
     if s.loss_key:
-        steps = np.union1d(steps, s.run.steps(s.loss_key)[~np.isfinite(s.run[s.loss_key])])
+        steps = np.union1d(
+            steps, s.run.steps(s.loss_key)[~np.isfinite(s.run[s.loss_key])]
+        )
     if len(steps):
-        evidence = f"The gradient norm, the loss or the update was NaN or infinite on {len(steps)} step(s)."
-        advice = "replay the first such batch; FlightRecorder probes name the layer where it starts."
+        evidence = (
+            "The gradient norm, the loss or the update was NaN or infinite on "
+            f"{len(steps)} step(s)."
+        )
+        advice = (
+            "replay the first such batch; FlightRecorder probes name the layer where "
+            "it starts."
+        )
         yield Finding("non_finite", "Non-finite steps", _span(steps), evidence, advice)
 
 
 def _stalled(s: Signals) -> Findings:
     if len(steps := s.steps[s.own("guard/stalled") == 1]):
-        evidence = f"The guard skipped up to {np.nanmax(s.own('guard/consecutive_skips')):.0f} steps in a row."
-        advice = "stop when the guard reports a stall, and go back to an earlier checkpoint with a lower learning rate."
+        evidence = (
+            "The guard skipped up to "
+            f"{np.nanmax(s.own('guard/consecutive_skips')):.0f} steps in a row."
+        )
+        advice = (
+            "stop when the guard reports a stall, and go back to an earlier checkpoint "
+            "with a lower learning rate."
+        )
         yield Finding("stalled", "Training stalled", _span(steps), evidence, advice)
 
 
 def _never_scaled(s: Signals) -> Findings:
     usable = np.isfinite(s.norm) & (s.norm > 0) & (s.own("guard/loss_scale") > 0)
-    steps, norm, scale = s.steps[usable], s.norm[usable], s.own("guard/loss_scale")[usable]
+    steps, norm, scale = (
+        s.steps[usable],
+        s.norm[usable],
+        s.own("guard/loss_scale")[usable],
+    )
     if len(steps) < 10:
         return
     losses = np.abs(_latest_finite(s.run, s.loss_key)[1][:50])
-    size, early_scale, loss = np.median(norm[:50]), np.median(scale[:50]), np.median(losses) if len(losses) else 1.0
-    tiny = early_scale >= 128 and size < 2e-3 * loss and size * early_scale > 1e-2 * loss
-    # When the scale moves, the norm of gradients that were never scaled moves the other way.
-    changes = [i for i in np.flatnonzero(np.diff(scale))[:100] + 1 if 4 <= i <= len(norm) - 4]
+    size, early_scale, loss = (
+        np.median(norm[:50]),
+        np.median(scale[:50]),
+        np.median(losses) if len(losses) else 1.0,
+    )
+    tiny = (
+        early_scale >= 128 and size < 2e-3 * loss and size * early_scale > 1e-2 * loss
+    )
+    # When the scale moves, the norm of gradients that were never scaled moves the other
+    # way.
+    changes = [
+        i for i in np.flatnonzero(np.diff(scale))[:100] + 1 if 4 <= i <= len(norm) - 4
+    ]
     slopes = [
-        np.log(np.median(norm[i : i + 4]) / np.median(norm[i - 4 : i])) / np.log(scale[i] / scale[i - 1])
+        np.log(np.median(norm[i : i + 4]) / np.median(norm[i - 4 : i]))
+        / np.log(scale[i] / scale[i - 1])
         for i in changes
     ]
     if tiny or (len(slopes) >= 4 and np.mean(np.abs(np.add(slopes, 1)) < 0.3) >= 0.75):
@@ -111,22 +149,32 @@ def _never_scaled(s: Signals) -> Findings:
             "The gradients look as if the loss was never scaled",
             _span(steps),
             f"The norm starts near {cell(size)} at a scale of {cell(early_scale)}"
-            + (f"; times the scale it would be {cell(size * early_scale)}." if tiny else ", and moves against it."),
-            "take gradients with jaxstats.value_and_grad(loss_fn, opt_state), and do not unscale them yourself.",
+            + (
+                f"; times the scale it would be {cell(size * early_scale)}."
+                if tiny
+                else ", and moves against it."
+            ),
+            "take gradients with jaxstats.value_and_grad(loss_fn, opt_state), and do "
+            "not unscale them yourself.",
         )
 
 
 def _always_clipped(s: Signals) -> Findings:
     limit = np.where(np.isnan(s.cap), s.clipped * (1 + 1e-5), s.cap)
     known = np.isfinite(s.norm) & ~np.isnan(limit)
-    if known.sum() >= _ENOUGH and (share := np.mean(s.norm[known] > limit[known])) >= 0.95:
+    if (
+        known.sum() >= _ENOUGH
+        and (share := np.mean(s.norm[known] > limit[known])) >= 0.95
+    ):
         yield Finding(
             "always_clipped",
             "Nearly every step is clipped",
             _span(s.steps[known]),
-            f"{share:.0%} of the norms were clipped; their median is {cell(np.median(s.norm[known]))} "
-            f"against a cap of {cell(np.median(limit[known]))}.",
-            "raise max_grad_norm above the usual norm, unless you mean to normalise every gradient.",
+            f"{share:.0%} of the norms were clipped; their median is "
+            f"{cell(np.median(s.norm[known]))} against a cap of "
+            f"{cell(np.median(limit[known]))}.",
+            "raise max_grad_norm above the usual norm, unless you mean to normalise "
+            "every gradient.",
         )
 
 
@@ -135,33 +183,69 @@ def _layers(s: Signals) -> Findings:
     if usable.sum() < _ENOUGH:
         return
     steps, whole, part = s.steps[usable], s.norm[usable], max(10, usable.sum() // 10)
-    whole_size, whole_early, whole_late = s.own("grads/num_parameters")[usable][-1], *_ends(whole, part)
-    found: dict[str, list[tuple[str, int, str]]] = {"dead": [], "vanishing": [], "exploding": []}
+    whole_size, whole_early, whole_late = (
+        s.own("grads/num_parameters")[usable][-1],
+        *_ends(whole, part),
+    )
+    found: dict[str, list[tuple[str, int, str]]] = {
+        "dead": [],
+        "vanishing": [],
+        "exploding": [],
+    }
     for name, key in s.layers().items():
-        norm, size = s.at(key)[usable], s.at(key.removesuffix("global_norm") + "num_parameters")[usable][-1]
+        norm, size = (
+            s.at(key)[usable],
+            s.at(key.removesuffix("global_norm") + "num_parameters")[usable][-1],
+        )
         if not size > 0:  # Frozen by the guard's mask.
             continue
-        (early, late), silent_from = _ends(norm, part), np.flatnonzero(norm).max(initial=-1) + 1
+        (early, late), silent_from = (
+            _ends(norm, part),
+            np.flatnonzero(norm).max(initial=-1) + 1,
+        )
         relative = late / whole_late * np.sqrt(whole_size / size)
         if len(norm) - silent_from >= max(20, part):
             found["dead"].append((name, silent_from, "exactly 0"))
         # A bias before a normalisation or a softmax has no gradient by construction.
-        elif 0 < relative < 1e-4 and not re.search(r"(^|[/_])(b|bias)(\[\d+\])?$", name):
-            found["vanishing"].append((name, -part, f"{cell(relative)} of the model's size per element"))
-        elif late > 100 * early > 0 and late > 0.3 * whole_late and whole_late > 10 * whole_early:
-            found["exploding"].append((name, int(np.argmax(norm > 10 * early)), f"from {cell(early)} to {cell(late)}"))
+        elif 0 < relative < 1e-4 and not re.search(
+            r"(^|[/_])(b|bias)(\[\d+\])?$", name
+        ):
+            found["vanishing"].append(
+                (name, -part, f"{cell(relative)} of the model's size per element")
+            )
+        elif (
+            late > 100 * early > 0
+            and late > 0.3 * whole_late
+            and whole_late > 10 * whole_early
+        ):
+            found["exploding"].append(
+                (
+                    name,
+                    int(np.argmax(norm > 10 * early)),
+                    f"from {cell(early)} to {cell(late)}",
+                )
+            )
     advice = {
-        "dead": "look for dead units, a stop_gradient or an unused parameter; mask what is frozen on purpose.",
-        "vanishing": "check the initialisation and saturating activations; add normalisation or a residual path.",
-        "exploding": "lower the learning rate, or add normalisation or weight decay there.",
+        "dead": "look for dead units, a stop_gradient or an unused parameter; "
+        "mask what is frozen on purpose.",
+        "vanishing": "check the initialisation and saturating activations; "
+        "add normalisation or a residual path.",
+        "exploding": "lower the learning rate, "
+        "or add normalisation or weight decay there.",
     }
     for kind, layers in found.items():
         if layers:
             named = "; ".join(f"{name}: {detail}" for name, _, detail in layers[:5])
-            evidence = f"Gradients of {named}" + (f"; and {len(layers) - 5} more." if len(layers) > 5 else ".")
+            evidence = f"Gradients of {named}" + (
+                f"; and {len(layers) - 5} more." if len(layers) > 5 else "."
+            )
             first = min(steps[start] for _, start, _ in layers)
             yield Finding(
-                f"{kind}_layer", f"{kind.capitalize()} layer", (int(first), int(steps[-1])), evidence, advice[kind]
+                f"{kind}_layer",
+                f"{kind.capitalize()} layer",
+                (int(first), int(steps[-1])),
+                evidence,
+                advice[kind],
             )
 
 
@@ -170,29 +254,53 @@ def _ends(values: np.ndarray, part: int) -> tuple[Any, Any]:
 
 
 def _diverging(s: Signals) -> Findings:
-    advice = "lower the learning rate or lengthen its warm-up, and go back to a checkpoint from before the rise."
+    advice = (
+        "lower the learning rate or lengthen its warm-up, and go back to a checkpoint "
+        "from before the rise."
+    )
     steps, loss = _latest_finite(s.run, s.loss_key)
     if len(loss) >= _ENOUGH:
         blocks = np.array_split(np.arange(len(loss)), min(20, len(loss) // 6))
         levels = np.array([np.median(loss[block]) for block in blocks])
         best = int(np.argmin(levels))
-        rise, noise = levels[-1] - levels[best], np.median(np.abs(np.diff(loss[blocks[best]])))
-        # A loss that starts at 0 or goes below it, as a policy's does, has no level to rise from.
+        rise, noise = (
+            levels[-1] - levels[best],
+            np.median(np.abs(np.diff(loss[blocks[best]]))),
+        )
+        # A loss that starts at 0 or goes below it, as a policy's does, has no level to
+        # rise from.
         if loss[0] > 0 and levels[best] > 0 and rise > max(0.5 * levels[0], 6 * noise):
-            evidence = f"The median loss rose from {cell(levels[best])} to {cell(levels[-1])}."
-            yield Finding("diverging_loss", "The loss is diverging", _span(steps[blocks[best][-1] :]), evidence, advice)
+            evidence = (
+                f"The median loss rose from {cell(levels[best])} to {cell(levels[-1])}."
+            )
+            yield Finding(
+                "diverging_loss",
+                "The loss is diverging",
+                _span(steps[blocks[best][-1] :]),
+                evidence,
+                advice,
+            )
     steps, norm = _latest_finite(s.run, s.own_key("guard/param_norm"))
     # Steady growth from 0 makes a norm 4 times larger over the last three quarters.
     if len(norm) >= _ENOUGH and norm[-1] > 10 * norm[(start := len(norm) // 4)] > 0:
         evidence = f"It grew from {cell(norm[start])} to {cell(norm[-1])}."
-        title, advice = "The parameter norm is diverging", f"add weight decay, or {advice}"
-        yield Finding("diverging_parameters", title, _span(steps[start:]), evidence, advice)
+        title, advice = (
+            "The parameter norm is diverging",
+            f"add weight decay, or {advice}",
+        )
+        yield Finding(
+            "diverging_parameters", title, _span(steps[start:]), evidence, advice
+        )
 
 
 def _bursts(s: Signals) -> Findings:
     spikes = np.flatnonzero(s.is_spike)
-    gaps = s.steps[spikes[_BURST - 1 :]] - s.steps[spikes[: max(len(spikes) - _BURST + 1, 0)]]
-    pace = np.median(np.diff(s.steps)) if s.prefix is None and len(gaps) else 1  # Others log every n-th step.
+    gaps = (
+        s.steps[spikes[_BURST - 1 :]]
+        - s.steps[spikes[: max(len(spikes) - _BURST + 1, 0)]]
+    )
+    # Others log every n-th step.
+    pace = np.median(np.diff(s.steps)) if s.prefix is None and len(gaps) else 1
     starts = np.flatnonzero((gaps >= 0) & (gaps < _BURST_SPAN * max(pace, 1)))
     if len(starts):
         inside = spikes[np.unique(starts[:, None] + np.arange(_BURST))]
@@ -200,14 +308,26 @@ def _bursts(s: Signals) -> Findings:
             "spike_burst",
             "Spikes come in bursts",
             _span(s.steps[inside]),
-            f"{len(inside)} spikes came {_BURST} or more at a time; the highest norm was {cell(s.norm[inside].max())}.",
-            "inspect the batches of those steps, and lower the learning rate if they are ordinary.",
+            f"{len(inside)} spikes came {_BURST} or more at a time; the highest norm "
+            f"was {cell(s.norm[inside].max())}.",
+            "inspect the batches of those steps, and lower the learning rate if they "
+            "are ordinary.",
         )
 
 
 def _idle(s: Signals) -> Findings:
-    prefix = next((key.removesuffix("device/mean_ms") for key in s.run if key.endswith("device/mean_ms")), "")
-    keys = [prefix + key for key in ("device/count", "device/mean_ms", "time/wall_ms_per_step")]
+    prefix = next(
+        (
+            key.removesuffix("device/mean_ms")
+            for key in s.run
+            if key.endswith("device/mean_ms")
+        ),
+        "",
+    )
+    keys = [
+        prefix + key
+        for key in ("device/count", "device/mean_ms", "time/wall_ms_per_step")
+    ]
     if all(key in s.run for key in keys):
         count, device, wall = (s.run[key][-1] for key in keys)
         if count >= 20 and count * wall > 500 and device < 0.5 * wall:
@@ -215,21 +335,36 @@ def _idle(s: Signals) -> Findings:
                 "idle_device",
                 "The device is idle much of the time",
                 _span(s.run.steps(keys[0])),
-                f"A step takes {cell(wall)} ms, of which the device works {cell(device)} ms ({device / wall:.0%}).",
-                "prefetch batches, scan several steps in one call, and do not fetch values on every step.",
+                f"A step takes {cell(wall)} ms, of which the device works "
+                f"{cell(device)} ms ({device / wall:.0%}).",
+                "prefetch batches, scan several steps in one call, and do not fetch "
+                "values on every step.",
             )
 
 
 def findings_of(s: Signals) -> list[Finding]:
-    rules = (_stalled, _non_finite, _never_scaled, _always_clipped, _layers, _diverging, _bursts, _idle)
+    rules = (
+        _stalled,
+        _non_finite,
+        _never_scaled,
+        _always_clipped,
+        _layers,
+        _diverging,
+        _bursts,
+        _idle,
+    )
     with np.errstate(all="ignore"):
         return list(itertools.chain.from_iterable(rule(s) for rule in rules))
 
 
 def diagnose(
-    run: Run, *, key: str | None = None, max_grad_norm: float | None = None, loss_key: str | None = None
+    run: Run,
+    *,
+    key: str | None = None,
+    max_grad_norm: float | None = None,
+    loss_key: str | None = None,
 ) -> list[Finding]:
-    """Lists what looks wrong with a run, as far as its log can tell. A healthy run gives [].
+    """Lists what looks wrong with a run, as far as its log can tell.
 
     Args:
       run: from `load`. The findings of vmapped runs have the run in their title.
@@ -237,7 +372,11 @@ def diagnose(
       max_grad_norm: the cap, for a log that does not hold it.
     """
     return [
-        dataclasses.replace(finding, title=f"{label}: {finding.title}") if label else finding
+        dataclasses.replace(finding, title=f"{label}: {finding.title}")
+        if label
+        else finding
         for label, member in members(run).items()
-        for finding in findings_of(Signals(member, key=key, max_grad_norm=max_grad_norm, loss_key=loss_key))
+        for finding in findings_of(
+            Signals(member, key=key, max_grad_norm=max_grad_norm, loss_key=loss_key)
+        )
     ]

@@ -8,7 +8,8 @@ from jaxstats._host.extras import import_extra
 from jaxstats._host.rows import STEP
 
 Row = dict[str, object]
-_NUMERIC = {1, 2, 3, 9, 19}  # TensorFlow's codes for float32, float64, int32, int64, float16.
+# TensorFlow's codes for float32, float64, int32, int64, float16.
+_NUMERIC = {1, 2, 3, 9, 19}
 _START = 1  # The status of a SessionLog that marks a restart.
 
 
@@ -31,7 +32,10 @@ class _Rows:
     def remove_from(self, step: int) -> Iterator[Row]:
         for place in sorted(place for place in self._rows if place[1] >= step):
             yield self._rows.pop(place)
-        self._places = {tag: (x[0], step - 1, 0) if x[1] >= step else x for tag, x in self._places.items()}
+        self._places = {
+            tag: (x[0], step - 1, 0) if x[1] >= step else x
+            for tag, x in self._places.items()
+        }
 
     def in_order(self) -> list[Row]:
         return [self._rows[place] for place in sorted(self._rows)]

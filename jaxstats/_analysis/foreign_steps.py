@@ -14,7 +14,11 @@ Columns = Mapping[str, Column]
 def training_rows(columns: Columns, size: int) -> np.ndarray:
     """Those with a norm, or else a loss. Validation may have a counter of its own."""
     for role in ("norm", "loss"):
-        rows = max((columns[key].rows for key in candidates(columns, role)), key=len, default=())
+        rows = max(
+            (columns[key].rows for key in candidates(columns, role)),
+            key=len,
+            default=(),
+        )
         if len(rows):
             return np.asarray(rows)
     return np.arange(size)
@@ -30,11 +34,27 @@ def find_step_key(columns: Columns, training: np.ndarray) -> str | None:
 
     keys = [key for key in columns if rank(key, "step")]
     reaches = {key: reach(columns[key]) for key in keys}
-    usable = [key for key in keys if reaches[key] >= min(2, len(training)) or columns[key].fault]
-    wide = [key for key in usable if 2 * len(columns[key].rows) >= len(training) or columns[key].fault]
+    usable = [
+        key
+        for key in keys
+        if reaches[key] >= min(2, len(training)) or columns[key].fault
+    ]
+    wide = [
+        key
+        for key in usable
+        if 2 * len(columns[key].rows) >= len(training) or columns[key].fault
+    ]
     # One step may well have several rows, but then it is on each of them.
-    repeated = [key for key in keys if "total" not in key.lower() and len(columns[key].rows) >= len(training)]
-    return max(candidates(wide or usable or repeated, "step"), key=reaches.__getitem__, default=None)
+    repeated = [
+        key
+        for key in keys
+        if "total" not in key.lower() and len(columns[key].rows) >= len(training)
+    ]
+    return max(
+        candidates(wide or usable or repeated, "step"),
+        key=reaches.__getitem__,
+        default=None,
+    )
 
 
 def steps_of(table: Table, key: str, column: Column, places: np.ndarray) -> np.ndarray:
@@ -45,11 +65,22 @@ def steps_of(table: Table, key: str, column: Column, places: np.ndarray) -> np.n
         steps = column.values.astype(np.int64)
     if len(wrong := np.flatnonzero(steps != column.values)):
         where, value = table.at(places[column.rows[wrong[0]]]), column.values[wrong[0]]
-        raise ValueError(f"{where}: the step {key!r} is {value}, not a whole number. Name another with --step-key.")
-    return steps[np.maximum(np.searchsorted(column.rows, np.arange(len(places)), "right") - 1, 0)]
+        raise ValueError(
+            f"{where}: the step {key!r} is {value}, not a whole number. Name another "
+            "with --step-key."
+        )
+    return steps[
+        np.maximum(np.searchsorted(column.rows, np.arange(len(places)), "right") - 1, 0)
+    ]
 
 
 def note_going_back(table: Table, steps: np.ndarray, places: np.ndarray) -> None:
     if len(back := np.flatnonzero(np.diff(steps) < 0)):
-        first = f"from {steps[back[0]]} to {steps[back[0] + 1]} at {table.unit} {places[back[0] + 1]}"
-        table.notes.append(f"The steps go back in {len(back)} place(s), first {first}. Rows are kept in file order.")
+        first = (
+            f"from {steps[back[0]]} to {steps[back[0] + 1]} at {table.unit} "
+            f"{places[back[0] + 1]}"
+        )
+        table.notes.append(
+            f"The steps go back in {len(back)} place(s), first {first}. Rows are kept "
+            "in file order."
+        )

@@ -23,7 +23,10 @@ class GrowingFile:
         with self.path.open("rb") as file:
             file.seek(self._start + self.size - len(self._last_bytes))
             if file.read(len(self._last_bytes)) != self._last_bytes:
-                raise ValueError(f"{self.path} was replaced or edited after it was loaded. Load the run again.")
+                raise ValueError(
+                    f"{self.path} was replaced or edited after it was loaded. Load the "
+                    "run again."
+                )
             file.seek(self._start + offset)
             return file.read(size)
 

@@ -21,8 +21,16 @@ def _flat(node: Any, prefix: str = "", depth: int = 1) -> Iterator[tuple[str, An
     if depth > MAX_DEPTH:
         raise RecursionError
     for key, value in node.items() if isinstance(node, dict) else enumerate(node):
-        inner = list(_flat(value, f"{prefix}{key}/", depth + 1)) if isinstance(value, (dict, list)) else None
-        yield from inner if inner is not None and isinstance(value, dict) else [(f"{prefix}{key}", value)]
+        inner = (
+            list(_flat(value, f"{prefix}{key}/", depth + 1))
+            if isinstance(value, (dict, list))
+            else None
+        )
+        yield from (
+            inner
+            if inner is not None and isinstance(value, dict)
+            else [(f"{prefix}{key}", value)]
+        )
 
 
 def _add_block(table: Table, groups: dict[tuple[str, ...], list[Any]]) -> None:
@@ -37,7 +45,11 @@ def _add_block(table: Table, groups: dict[tuple[str, ...], list[Any]]) -> None:
                 except RecursionError:
                     raise ValueError(f"{table.at(place)}: {_TOO_DEEP}") from None
             for key, pairs in columns_by_key.items():
-                table.add(key, np.array([place for place, _ in pairs]), [value for _, value in pairs])
+                table.add(
+                    key,
+                    np.array([place for place, _ in pairs]),
+                    [value for _, value in pairs],
+                )
         else:
             shared_places = np.array(places)
             for key, column in zip(keys, columns, strict=True):
@@ -50,7 +62,10 @@ def add_rows(table: Table, rows: Iterable[tuple[int, Any]]) -> Table:
     cells = 0
     for count, (place, row) in enumerate(rows, 1):
         if type(row) is not dict:
-            raise ValueError(f'{table.at(place)}: expected an object like {{"grad_norm": 1.5}}, got {str(row)[:40]}.')
+            raise ValueError(
+                f'{table.at(place)}: expected an object like {{"grad_norm": 1.5}}, '
+                f"got {str(row)[:40]}."
+            )
         groups[tuple(row)].append((place, *row.values()))
         cells += len(row) + 1
         if cells > BLOCK_CELLS or count % BLOCK_ROWS == 0:
@@ -74,8 +89,13 @@ def _read_json_lines(table: Table, file: TextIO) -> Table:
                 if line.endswith("\n") or not is_damaged:
                     cause = getattr(error, "msg", error)
                     refusal = ValueError if is_damaged else MaybeConsole
-                    raise refusal(f"{table.at(number)}: not JSON ({cause}). Mend or remove that line.") from None
-                table.notes.append(f"The last line, {number}, is cut short and was left out.")
+                    raise refusal(
+                        f"{table.at(number)}: not JSON ({cause}). Mend or remove that "
+                        "line."
+                    ) from None
+                table.notes.append(
+                    f"The last line, {number}, is cut short and was left out."
+                )
 
     return add_rows(table, rows())
 
@@ -89,7 +109,9 @@ def read_json(table: Table, file: TextIO) -> Table:
     file.seek(0)
     text = text.strip()
     # The first line of a document that spans lines is never a whole object.
-    if not text.startswith(("{", "[")) or (has_more and text.startswith("{") and text.endswith("}")):
+    if not text.startswith(("{", "[")) or (
+        has_more and text.startswith("{") and text.endswith("}")
+    ):
         return _read_json_lines(table, file)
     try:
         document = json.load(file)
@@ -98,15 +120,29 @@ def read_json(table: Table, file: TextIO) -> Table:
     except json.JSONDecodeError as error:
         is_in_first_line = "\n" not in error.doc[: error.pos].lstrip()
         raise (MaybeConsole if is_in_first_line else ValueError)(
-            f"{table.at(error.lineno)}: not JSON ({error.msg}). Is the file complete and unedited?"
+            f"{table.at(error.lineno)}: not JSON ({error.msg}). Is the file complete "
+            "and unedited?"
         ) from None
-    if isinstance(document, dict) and len(document) > 1 and all(isinstance(x, list) for x in document.values()):
+    if (
+        isinstance(document, dict)
+        and len(document) > 1
+        and all(isinstance(x, list) for x in document.values())
+    ):
         if len({len(column) for column in document.values()}) > 1:
             raise ValueError(
-                f"{table.source}: its lists differ in length, so they make no rows. Save one object for each step."
+                f"{table.source}: its lists differ in length, so they make no rows. "
+                "Save one object for each step."
             )
-        document = [dict(zip(document, row, strict=True)) for row in zip(*document.values(), strict=True)]
+        document = [
+            dict(zip(document, row, strict=True))
+            for row in zip(*document.values(), strict=True)
+        ]
     elif isinstance(document, dict):
-        document = next((rows for key, rows in document.items() if key.lower() == "log_history"), [document])
+        document = next(
+            (rows for key, rows in document.items() if key.lower() == "log_history"),
+            [document],
+        )
     table.unit = "entry"
-    return add_rows(table, enumerate(document if isinstance(document, list) else [document], 1))
+    return add_rows(
+        table, enumerate(document if isinstance(document, list) else [document], 1)
+    )

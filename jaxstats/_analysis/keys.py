@@ -6,10 +6,16 @@ from collections.abc import Iterable
 
 from jaxstats.metrics._catalog import split_layer_key
 
-_NORM = r"(grad(ient)?s?_?((global|total|l2|2|2_0)_)?norm(_total|_l2|_global)?|g_?norm|(global|total)_norm)"
+_NORM = (
+    r"(grad(ient)?s?_?((global|total|l2|2|2_0)_)?norm(_total|_l2|_global)?"
+    r"|g_?norm|(global|total)_norm)"
+)
 _BEFORE = r"(unclipped|raw|(pre|before)_?clip(ping)?)"
 _AFTER = r"(clipped|(post|after)_?clip(ping)?)"
-_PLAIN = r"((train|training|trainer|optim|optimizer|opt|metrics|charts|stats|progress|guard|global|total|l2)_)*"
+_PLAIN = (
+    r"((train|training|trainer|optim|optimizer|opt|metrics|charts|stats|progress"
+    r"|guard|global|total|l2)_)*"
+)
 
 # For each role, patterns from the surest to the least sure.
 _PATTERNS = {
@@ -23,14 +29,21 @@ _PATTERNS = {
         r"steps|iter(ation)?s?|num_updates",
     ],
 }
-_NOT_THE_NORM = re.compile(rf"(^|_)(max|min|clip|{_AFTER}|params?|weights?|updates?)_({_NORM})$")
+_NOT_THE_NORM = re.compile(
+    rf"(^|_)(max|min|clip|{_AFTER}|params?|weights?|updates?)_({_NORM})$"
+)
 _NOT_TRAINING = re.compile(r"(^|_)(eval|val|test|dev($|_)|best)")
 Rank = tuple[int, int, int]  # Lower is better: its cadence, its prefix and its pattern.
 
 
 def _words(key: str) -> str:
     """Lower-case words joined by "_", without the run's name that a W&B export adds."""
-    return "_".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", key.rpartition(" - ")[2]).lower()))
+    return "_".join(
+        re.findall(
+            r"[^\W_]+",
+            re.sub(r"(?<=[a-z])(?=[A-Z])", "_", key.rpartition(" - ")[2]).lower(),
+        )
+    )
 
 
 def _fit(words: str, role: str, prefix: str) -> int | None:
@@ -46,7 +59,8 @@ def rank(key: str, role: str) -> Rank | None:
     words = _words(key)
     if role == "step":
         fit = _fit(words, role, _PLAIN)
-        # W&B's own "_step" counts calls of log, and a chart export repeats it for each run.
+        # W&B's own "_step" counts calls of log, and a chart export repeats it for each
+        # run.
         return None if fit is None else (0, key.startswith("_") or " - " in key, fit)
     per_epoch = "epoch" in words.split("_")
     words = re.sub(r"_(step|epoch)$", "", words)

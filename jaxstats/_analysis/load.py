@@ -13,7 +13,12 @@ import numpy as np
 from jaxstats._analysis.console_logs import read_console
 from jaxstats._analysis.csv_logs import read_csv
 from jaxstats._analysis.event_logs import read_event_files
-from jaxstats._analysis.foreign_steps import find_step_key, note_going_back, steps_of, training_rows
+from jaxstats._analysis.foreign_steps import (
+    find_step_key,
+    note_going_back,
+    steps_of,
+    training_rows,
+)
 from jaxstats._analysis.json_logs import add_rows, read_json
 from jaxstats._analysis.keys import has_role
 from jaxstats._analysis.own_logs import RunDirectory
@@ -31,8 +36,14 @@ def _as_run(table: Table) -> Run:
     columns = table.columns()
     distinct = {id(column.rows): column.rows for column in columns.values()}
     places = np.unique(np.concatenate([np.zeros(0, int), *distinct.values()]))
-    rows = {identity: np.searchsorted(places, own) for identity, own in distinct.items()}
-    columns = {key: Column(rows[id(x.rows)], x.source, x.fault) for key, x in columns.items() if key}
+    rows = {
+        identity: np.searchsorted(places, own) for identity, own in distinct.items()
+    }
+    columns = {
+        key: Column(rows[id(x.rows)], x.source, x.fault)
+        for key, x in columns.items()
+        if key
+    }
     training = training_rows(columns, len(places))
     if table.step_key is None:
         step_key = find_step_key(columns, training)
@@ -43,16 +54,27 @@ def _as_run(table: Table) -> Run:
         steps = steps_of(table, step_key, columns[step_key], places)
     note_going_back(table, steps[training], places[training])
     definitions = {key: define(key, {}) for key in columns}
-    return Run(table.source, steps, columns, definitions, notes=tuple(table.notes), step_key=step_key)
+    return Run(
+        table.source,
+        steps,
+        columns,
+        definitions,
+        notes=tuple(table.notes),
+        step_key=step_key,
+    )
 
 
-def _read_events(source: str, files: Sequence[pathlib.Path], step_key: str | None) -> Run:
+def _read_events(
+    source: str, files: Sequence[pathlib.Path], step_key: str | None
+) -> Run:
     rows, dropped = read_event_files(files)
     run = _as_run(add_rows(Table(source, step_key, "row"), enumerate(rows, 1)))
     if not dropped:
         return run
     abandoned = _as_run(add_rows(Table(source, STEP, "row"), enumerate(dropped, 1)))
-    note = f"A restart supersedes {len(dropped)} step(s). run.abandoned has their values."
+    note = (
+        f"A restart supersedes {len(dropped)} step(s). run.abandoned has their values."
+    )
     return dataclasses.replace(run, abandoned=abandoned, notes=(*run.notes, note))
 
 
@@ -61,7 +83,9 @@ def _read_text(source: str, file: TextIO, step_key: str | None) -> Run:
     file.seek(0)
     is_json = head.startswith(("[", "{")) or '\n{"' in head
     try:
-        return _as_run((read_json if is_json else read_csv)(Table(source, step_key), file))
+        return _as_run(
+            (read_json if is_json else read_csv)(Table(source, step_key), file)
+        )
     except MaybeConsole as refusal:
         file.seek(0)
         run = _as_run(read_console(Table(source, step_key), file))
@@ -75,10 +99,16 @@ def _read_text(source: str, file: TextIO, step_key: str | None) -> Run:
 def _read_foreign(path: pathlib.Path, step_key: str | None) -> Run:
     files = sorted(path.glob("*tfevents*")) if path.is_dir() else [path]
     if not files:
-        raise ValueError(f"{path}: holds neither {MANIFEST} nor TensorBoard events. Name a log file inside it.")
+        raise ValueError(
+            f"{path}: holds neither {MANIFEST} nor TensorBoard events. Name a log file "
+            "inside it."
+        )
     size = sum(file.stat().st_size for file in files)
     if size > MAX_BYTES:
-        raise ValueError(f"{path}: {size:,} bytes is over the limit of 1 GiB. Export fewer columns, or split it.")
+        raise ValueError(
+            f"{path}: {size:,} bytes is over the limit of 1 GiB. Export fewer columns, "
+            "or split it."
+        )
     if not size:
         raise ValueError(f"{path}: is empty, or not a regular file. Name a saved log.")
     with files[0].open("rb") as binary:
@@ -89,7 +119,9 @@ def _read_foreign(path: pathlib.Path, step_key: str | None) -> Run:
         with path.open(encoding="utf-8-sig") as file:
             return _read_text(str(path), file, step_key)
     except UnicodeDecodeError as error:
-        raise ValueError(f"{path}: is not UTF-8 text ({error.reason}). Save it as UTF-8 CSV or JSON.") from None
+        raise ValueError(
+            f"{path}: is not UTF-8 text ({error.reason}). Save it as UTF-8 CSV or JSON."
+        ) from None
 
 
 def load(source: str | os.PathLike[str], *, step_key: str | None = None) -> Run:
@@ -103,7 +135,9 @@ def load(source: str | os.PathLike[str], *, step_key: str | None = None) -> Run:
     path = pathlib.Path(source)
     path = path.parent if path.name == MANIFEST and segments(path.parent) else path
     if (path / MANIFEST).is_file() or segments(path):
-        require(step_key in (None, STEP), "step_key", step_key, "None for a run directory")
+        require(
+            step_key in (None, STEP), "step_key", step_key, "None for a run directory"
+        )
         return RunDirectory(path).read()
     read_again = functools.partial(load, path.absolute(), step_key=step_key)
     return dataclasses.replace(_read_foreign(path, step_key), _read_again=read_again)
@@ -114,5 +148,7 @@ def is_part_of_a_log(path: pathlib.Path, source: pathlib.Path) -> bool:
     path = path.resolve()
     if path.exists() and path.samefile(source):
         return True
-    is_own = any(OWN_NAMES.fullmatch(x.name) and segments(x.parent) for x in (path, path.parent))
+    is_own = any(
+        OWN_NAMES.fullmatch(x.name) and segments(x.parent) for x in (path, path.parent)
+    )
     return is_own or "tfevents" in path.name

@@ -13,7 +13,15 @@ from jaxstats._analysis.record_reader import RecordReader
 from jaxstats._analysis.run import Run
 from jaxstats._analysis.superseding import Series, View, resolve
 from jaxstats._analysis.vector_reader import VectorReader
-from jaxstats._host.manifest import LOCK, MANIFEST, VECTOR_INDEX, Json, Manifest, read_manifest, segments
+from jaxstats._host.manifest import (
+    LOCK,
+    MANIFEST,
+    VECTOR_INDEX,
+    Json,
+    Manifest,
+    read_manifest,
+    segments,
+)
 from jaxstats._host.rows import STEP
 from jaxstats._optim.incident import Incident, Level, Moment
 from jaxstats._optim.state import Outcome
@@ -28,13 +36,29 @@ _NO_MANIFEST = (
 
 
 def _incident(saved: Json) -> Incident:
-    layers, probes = (tuple(Level(n, float(a), float(b)) for n, a, b in saved[key]) for key in ("layers", "probes"))
-    before = tuple(Moment(step, float(loss), float(norm), scale) for step, loss, norm, scale in saved["before"])
+    layers, probes = (
+        tuple(Level(n, float(a), float(b)) for n, a, b in saved[key])
+        for key in ("layers", "probes")
+    )
+    before = tuple(
+        Moment(step, float(loss), float(norm), scale)
+        for step, loss, norm, scale in saved["before"]
+    )
     figures = float(saved["loss"]), float(saved["norm"])
-    return Incident(saved["step"], Outcome(saved["outcome"]), saved["batch_id"], *figures, before, layers, probes)
+    return Incident(
+        saved["step"],
+        Outcome(saved["outcome"]),
+        saved["batch_id"],
+        *figures,
+        before,
+        layers,
+        probes,
+    )
 
 
-def _incidents(manifest: Manifest, ends: dict[int, float]) -> tuple[list[Incident], list[Incident]]:
+def _incidents(
+    manifest: Manifest, ends: dict[int, float]
+) -> tuple[list[Incident], list[Incident]]:
     """Those that stand, and those of abandoned steps."""
     kept, abandoned = {}, []
     for saved in manifest.incidents.values():
@@ -58,25 +82,38 @@ def _with_status(directory: pathlib.Path, manifest: Manifest) -> Manifest:
         return manifest
     try:
         with filelock.FileLock(directory / LOCK, timeout=0):
-            status = (read_manifest(directory) or manifest).status  # It may just have ended.
+            # It may just have ended.
+            status = (read_manifest(directory) or manifest).status
     except OSError:  # The lock is held, or we may not write here.
         return manifest
-    return dataclasses.replace(manifest, status="crashed" if status == "running" else status)
+    return dataclasses.replace(
+        manifest, status="crashed" if status == "running" else status
+    )
 
 
 def _notes(manifest: Manifest) -> Iterator[str]:
     if manifest.status == "crashed":
-        yield f"The run crashed. {manifest.error or 'Its process died without closing the log.'}"
+        yield (
+            "The run crashed. "
+            f"{manifest.error or 'Its process died without closing the log.'}"
+        )
     if len(manifest.configs) > 1:
-        yield f"The config changed at a restart. This is the latest, and {MANIFEST} has all."
+        yield (
+            f"The config changed at a restart. This is the latest, and {MANIFEST} has "
+            "all."
+        )
 
 
-def _members(records: RecordReader, lines: dict[str, np.ndarray], manifest: Manifest) -> np.ndarray:
+def _members(
+    records: RecordReader, lines: dict[str, np.ndarray], manifest: Manifest
+) -> np.ndarray:
     """For each line, the flat index of its vmapped run; -1 if it holds for them all."""
     members = np.full(len(records.steps()), -1)
     if manifest.axes and manifest.axes.keys() <= lines.keys():
         indices = [records.column(axis, {}) for axis in manifest.axes]
-        members[lines[next(iter(manifest.axes))]] = np.ravel_multi_index(indices, tuple(manifest.axes.values()))
+        members[lines[next(iter(manifest.axes))]] = np.ravel_multi_index(
+            indices, tuple(manifest.axes.values())
+        )
     return members
 
 
@@ -95,7 +132,9 @@ def _scalars(segment: int, records: RecordReader, manifest: Manifest) -> Found:
         return records.column(key, manifest.dtypes)[entries]
 
     groups, all_steps = list(records.lines()), records.steps()
-    members = _members(records, {key: lines for keys, lines in groups for key in keys}, manifest)
+    members = _members(
+        records, {key: lines for keys, lines in groups for key in keys}, manifest
+    )
     for keys, lines in groups:
         steps = all_steps[lines]
         entries: np.ndarray | slice = slice(len(lines))
@@ -121,7 +160,7 @@ def _vectors(segment: int, vectors: VectorReader, axes: dict[str, int]) -> Found
 
 
 class RunDirectory:
-    """Remembers what it has read, so that reading again takes in only what was added."""
+    """Remembers what it has read, so reading again takes in only what was added."""
 
     def __init__(self, path: pathlib.Path) -> None:
         self._source, self._path = str(path), path.absolute()
@@ -138,21 +177,33 @@ class RunDirectory:
         manifest = read_manifest(self._path)  # A live run may have added keys.
         notes += [_NO_MANIFEST] if manifest is None else []
         manifest = dataclasses.replace(manifest or Manifest(), status=before.status)
-        axes = manifest.axes or next((x.axes for x in self._vectors.values() if x.axes), {})
+        axes = manifest.axes or next(
+            (x.axes for x in self._vectors.values() if x.axes), {}
+        )
         manifest = dataclasses.replace(manifest, axes=axes)
 
         histories = self._histories(manifest)
         try:
-            rewinds = {int(segment): int(step) for segment, step in manifest.rewinds.items()}
+            rewinds = {
+                int(segment): int(step) for segment, step in manifest.rewinds.items()
+            }
             resolved = resolve(histories, self._records, rewinds)
-            definitions = {key: _definition(key, manifest.definitions.get(key)) for key in histories}
+            definitions = {
+                key: _definition(key, manifest.definitions.get(key))
+                for key in histories
+            }
             incidents, abandoned_incidents = _incidents(manifest, resolved.ends)
         except (KeyError, TypeError, ValueError) as error:
-            raise ValueError(f"{self._path / MANIFEST}: an entry is damaged ({error!r}). Mend or remove it.") from None
+            raise ValueError(
+                f"{self._path / MANIFEST}: an entry is damaged ({error!r}). Mend or "
+                "remove it."
+            ) from None
 
         def run_of(view: View, incidents: list[Incident]) -> Run:
             own = {key: definitions[key] for key in view.columns}
-            return Run(self._source, view.steps, view.columns, own, axes, tuple(incidents))
+            return Run(
+                self._source, view.steps, view.columns, own, axes, tuple(incidents)
+            )
 
         has_abandoned = resolved.abandoned.columns or abandoned_incidents
         return dataclasses.replace(
@@ -160,7 +211,9 @@ class RunDirectory:
             notes=(*notes, *resolved.notes, *_notes(manifest)),
             config=manifest.config,
             status=manifest.status,
-            abandoned=run_of(resolved.abandoned, abandoned_incidents) if has_abandoned else None,
+            abandoned=run_of(resolved.abandoned, abandoned_incidents)
+            if has_abandoned
+            else None,
             _read_again=self.read,
         )
 
@@ -169,7 +222,10 @@ class RunDirectory:
             records = self._records.setdefault(segment, RecordReader(path))
             records.grow()
             if records.torn_line:
-                yield f"{path.name}: The last line, {records.torn_line}, is cut short and was left out."
+                yield (
+                    f"{path.name}: The last line, {records.torn_line}, is cut short "
+                    "and was left out."
+                )
             for index in self._path.glob(f"vectors-{segment:04}-*/{VECTOR_INDEX}"):
                 number = index.parent.name.rpartition("-")[2]
                 if not number.isdecimal():
@@ -178,10 +234,17 @@ class RunDirectory:
                     self._vectors[place] = VectorReader(index.parent)
                 self._vectors[place].grow()
                 if lost := self._vectors[place].num_lost:
-                    yield f"{index.parent.name}: the last {lost} step(s) are cut short and were left out."
+                    yield (
+                        f"{index.parent.name}: the last {lost} step(s) are cut short "
+                        "and were left out."
+                    )
 
     def _histories(self, manifest: Manifest) -> dict[str, list[Series]]:
-        found = [x for n, records in self._records.items() for x in _scalars(n, records, manifest)]
+        found = [
+            x
+            for n, records in self._records.items()
+            for x in _scalars(n, records, manifest)
+        ]
         for (segment, _), vectors in sorted(self._vectors.items()):
             found += _vectors(segment, vectors, manifest.axes)
         histories: dict[str, list[Series]] = {}

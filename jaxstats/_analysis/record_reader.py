@@ -53,8 +53,14 @@ def _parse(cells: Sequence[bytes], dtype: str | None) -> np.ndarray:
         raise ValueError
     if dtype is None and text.count(b"true") + text.count(b"false") == len(words):
         dtype = "bool"
-    if np.dtype(dtype or int).kind == "f" or text.translate(None, b"-0123456789truefals \t\r") or b"e-" in text:
-        return np.array(list(map(float, words)), dtype if np.dtype(dtype).kind == "f" else float)
+    if (
+        np.dtype(dtype or int).kind == "f"
+        or text.translate(None, b"-0123456789truefals \t\r")
+        or b"e-" in text
+    ):
+        return np.array(
+            list(map(float, words)), dtype if np.dtype(dtype).kind == "f" else float
+        )
     exact = np.array(list(map(int, words)))
     narrow = exact.astype(dtype or exact.dtype)
     return narrow if np.array_equal(narrow, exact) else exact
@@ -74,7 +80,7 @@ def _family(key: str) -> str:
 
 
 class RecordReader:
-    """A *layout* is the keys of a line. It says where among its pieces each value is."""
+    """A *layout* is the keys of a line, with the place of each value in its pieces."""
 
     def __init__(self, path: pathlib.Path) -> None:
         self._file = GrowingFile(path)
@@ -83,7 +89,8 @@ class RecordReader:
         self._layout_numbers: dict[tuple[bytes, ...], int] = {}
         self._layouts: list[dict[str, int]] = []
         self._line_layouts, self._line_steps = array.array("i"), array.array("q")
-        self._columns: dict[str, tuple[int, np.ndarray]] = {}  # With the blocks in each.
+        # With the blocks in each.
+        self._columns: dict[str, tuple[int, np.ndarray]] = {}
 
     def grow(self) -> None:
         """Takes in the lines that were added."""
@@ -127,9 +134,15 @@ class RecordReader:
             # Who asks for one of our keys, or for a second of a family, will ask for
             # more. And one pass for all costs little more than a pass for one.
             is_ours = definition_of(key) is not None
-            if is_ours or any(_family(x) == _family(key) for x in self._columns.keys() - keys):
+            if is_ours or any(
+                _family(x) == _family(key) for x in self._columns.keys() - keys
+            ):
                 known = {other for layout in self._layouts for other in layout}
-                keys |= {x for x in known if _family(x) == _family(key) and self._blocks_read(x) == done}
+                keys |= {
+                    x
+                    for x in known
+                    if _family(x) == _family(key) and self._blocks_read(x) == done
+                }
             self._read(keys, self._blocks[done:], dtypes)
         return self._columns[key][1]
 
@@ -152,13 +165,24 @@ class RecordReader:
             if keys != last_keys or not line.endswith(b"}"):
                 last_keys, layout = keys, self._layout_of(line, tuple(keys), number)
             try:
-                steps.append(int(pieces[self._layouts[layout][STEP]].strip(b":,} \t\r")))
+                steps.append(
+                    int(pieces[self._layouts[layout][STEP]].strip(b":,} \t\r"))
+                )
             except (KeyError, ValueError):
-                raise ValueError(f"{self._at(number)}: the record has no step. {_MEND}") from None
+                raise ValueError(
+                    f"{self._at(number)}: the record has no step. {_MEND}"
+                ) from None
             layouts.append(layout)
         self._line_layouts.extend(layouts)
         self._line_steps.extend(steps)
-        self._blocks.append(_Block(self._file.size, len(data), range(first, first + len(steps)), plain == data))
+        self._blocks.append(
+            _Block(
+                self._file.size,
+                len(data),
+                range(first, first + len(steps)),
+                plain == data,
+            )
+        )
         self._file.extend_to(self._file.size + len(data))
 
     def _layout_of(self, line: bytes, keys: tuple[bytes, ...], number: int) -> int:
@@ -167,31 +191,61 @@ class RecordReader:
         try:
             record = json.loads(line)
         except (ValueError, RecursionError) as error:
-            raise ValueError(f"{self._at(number)}: not JSON ({getattr(error, 'msg', error)}). {_MEND}") from None
+            raise ValueError(
+                f"{self._at(number)}: not JSON ({getattr(error, 'msg', error)}). "
+                f"{_MEND}"
+            ) from None
         if not isinstance(record, dict) or len(record) != len(keys):
             raise ValueError(f"{self._at(number)}: not an object of numbers. {_MEND}")
         self._layout_numbers[keys] = len(self._layouts)
         self._layouts.append({key: 2 * i + 2 for i, key in enumerate(record)})
         return self._layout_numbers[keys]
 
-    def _read(self, keys: set[str], blocks: Sequence[_Block], dtypes: Mapping[str, str]) -> None:
-        parts = {key: [self._columns[key][1]] if key in self._columns else [] for key in keys}
+    def _read(
+        self, keys: set[str], blocks: Sequence[_Block], dtypes: Mapping[str, str]
+    ) -> None:
+        parts = {
+            key: [self._columns[key][1]] if key in self._columns else [] for key in keys
+        }
         # How far each layout's lines must be split; 0 if they have none of the keys.
-        depths = [max((layout[key] + 1 for key in keys if key in layout), default=0) for layout in self._layouts]
+        depths = [
+            max((layout[key] + 1 for key in keys if key in layout), default=0)
+            for layout in self._layouts
+        ]
         for block in blocks:
             layouts = self._line_layouts[block.lines.start : block.lines.stop]
             wanted = {n for n in set(layouts) if n != _BLANK and depths[n]}
             if not wanted:
                 continue
             data = self._file.read(block.offset, block.size)
-            lines = zip(block.lines, layouts, _lines(data if block.is_plain else _plain(data)), strict=True)
-            rows = [(number, self._layouts[n], line.split(b'"', depths[n])) for number, n, line in lines if n in wanted]
+            lines = zip(
+                block.lines,
+                layouts,
+                _lines(data if block.is_plain else _plain(data)),
+                strict=True,
+            )
+            rows = [
+                (number, self._layouts[n], line.split(b'"', depths[n]))
+                for number, n, line in lines
+                if n in wanted
+            ]
             for key in keys:
-                cells = [pieces[layout[key]] for _, layout, pieces in rows if key in layout]
+                cells = [
+                    pieces[layout[key]] for _, layout, pieces in rows if key in layout
+                ]
                 try:
                     parts[key] += [_parse(cells, dtypes.get(key))] if cells else []
                 except ValueError:
-                    line = next(n for n, layout, x in rows if key in layout and not _is_number(x[layout[key]]))
-                    raise ValueError(f"{self._at(line)}: {key!r} is not a number. {_MEND}") from None
+                    line = next(
+                        n
+                        for n, layout, x in rows
+                        if key in layout and not _is_number(x[layout[key]])
+                    )
+                    raise ValueError(
+                        f"{self._at(line)}: {key!r} is not a number. {_MEND}"
+                    ) from None
         for key in keys:
-            self._columns[key] = len(self._blocks), np.concatenate(parts.pop(key) or [np.zeros(0, bool)])
+            self._columns[key] = (
+                len(self._blocks),
+                np.concatenate(parts.pop(key) or [np.zeros(0, bool)]),
+            )

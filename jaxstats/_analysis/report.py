@@ -16,13 +16,17 @@ from jaxstats._host.extras import import_extra
 
 _SHOWN = 200
 _STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; color: #222; max-width: 60rem; margin: 2rem auto; padding: 0 1rem }
-h1 { font-size: 1.5rem; overflow-wrap: anywhere } h2 { border-bottom: 1px solid #ddd; margin-top: 2rem }
+body { font: 15px/1.5 system-ui, sans-serif; color: #222;
+  max-width: 60rem; margin: 2rem auto; padding: 0 1rem }
+h1 { font-size: 1.5rem; overflow-wrap: anywhere }
+h2 { border-bottom: 1px solid #ddd; margin-top: 2rem }
 img { max-width: 100% } ul { padding-left: 1.2rem } summary { cursor: pointer }
-table { border-collapse: collapse; margin: .7rem 0; font-size: 13px; font-variant-numeric: tabular-nums }
+table { border-collapse: collapse; margin: .7rem 0; font-size: 13px;
+  font-variant-numeric: tabular-nums }
 td, th { padding: .15rem .7rem; text-align: right; border-bottom: 1px solid #eee }
 td:first-child, th:first-child { text-align: left; overflow-wrap: anywhere }
-.findings p { border-left: 4px solid #e08a1e; background: #fdf6ec; padding: .5rem .8rem }
+.findings p { border-left: 4px solid #e08a1e; background: #fdf6ec;
+  padding: .5rem .8rem }
 """
 
 
@@ -31,20 +35,31 @@ def _text(text: str) -> str:
 
 
 def _items(lines: Sequence[str]) -> str:
-    return "<ul>" + "".join(f"<li>{_text(line)}</li>" for line in lines) + "</ul>" if lines else ""
+    return (
+        "<ul>" + "".join(f"<li>{_text(line)}</li>" for line in lines) + "</ul>"
+        if lines
+        else ""
+    )
 
 
-def _figure(title: str, source: Any, panels: Sequence[tuple[Callable[[Any, Any], None], float]]) -> str:
+def _figure(
+    title: str, source: Any, panels: Sequence[tuple[Callable[[Any, Any], None], float]]
+) -> str:
     heights = [height for _, height in panels]
-    figure = import_extra("matplotlib.figure", "plot").Figure((9.6, sum(heights) + 0.5), layout="constrained")
-    axes = figure.subplots(len(panels), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
+    figure = import_extra("matplotlib.figure", "plot").Figure(
+        (9.6, sum(heights) + 0.5), layout="constrained"
+    )
+    axes = figure.subplots(
+        len(panels), sharex=True, squeeze=False, height_ratios=heights
+    )[:, 0]
     for (draw, _), ax in zip(panels, axes, strict=True):
         draw(source, ax)
     axes[-1].set_xlabel("Step")
-    figure.savefig(png := io.BytesIO(), format="png", dpi=130, metadata={"Software": None})
-    return (
-        f'<h3>{title}</h3><img alt="{title}" src="data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}">'
+    figure.savefig(
+        png := io.BytesIO(), format="png", dpi=130, metadata={"Software": None}
     )
+    data = base64.b64encode(png.getvalue()).decode()
+    return f'<h3>{title}</h3><img alt="{title}" src="data:image/png;base64,{data}">'
 
 
 def _figures(s: Signals) -> Iterator[str]:
@@ -63,11 +78,21 @@ def _folded(summary: str, content: str) -> str:
 
 
 def _incidents(s: Signals) -> str:
-    parts = [_folded(x.summary, "".join(html_table(*table) for table in x._tables())) for x in s.run.incidents]
+    parts = [
+        _folded(x.summary, "".join(html_table(*table) for table in x._tables()))
+        for x in s.run.incidents
+    ]
     for name, steps in figures.bad_steps(s).items():
         if name not in ("overflow", "spike"):
-            shown = ", ".join(f"step {step}" for step in steps[:_SHOWN]) + ", ..." * (len(steps) > _SHOWN)
-            parts.append(_folded(f"{name}: {len(steps)} in all, first on step {steps[0]}", f"<p>{shown}</p>"))
+            shown = ", ".join(f"step {step}" for step in steps[:_SHOWN]) + ", ..." * (
+                len(steps) > _SHOWN
+            )
+            parts.append(
+                _folded(
+                    f"{name}: {len(steps)} in all, first on step {steps[0]}",
+                    f"<p>{shown}</p>",
+                )
+            )
     return "".join(parts)
 
 
@@ -78,7 +103,9 @@ def _section(label: str, s: Signals) -> Iterator[str]:
     found = "".join(finding._repr_html_() for finding in findings)
     unchecked = "" if s.loss_key else " The loss was not checked; --loss-key names it."
     clean = f"<p>Nothing looks wrong.{unchecked}</p>"
-    yield "<h2>Findings</h2>" + (f'<div class="findings">{found}</div>' if found else clean)
+    yield "<h2>Findings</h2>" + (
+        f'<div class="findings">{found}</div>' if found else clean
+    )
     if checked:
         yield f"<h2>Incidents</h2>{_incidents(s) or '<p>None.</p>'}"
         yield f"<h2>Spikes</h2>{_items(checked.spike_lines(_SHOWN)) or '<p>None.</p>'}"
@@ -87,16 +114,23 @@ def _section(label: str, s: Signals) -> Iterator[str]:
     if checked:
         yield _items(checked.preamble()) + html_table(*checked.report_table())
     else:
-        yield _items([*s.run.notes, "The log has no gradient norm under a usual name; --key names one."])
+        yield _items(
+            [
+                *s.run.notes,
+                "The log has no gradient norm under a usual name; --key names one.",
+            ]
+        )
     yield _folded("All logged values", html_table(*s.run._summary()))
 
 
 def page(run: Run, signals: dict[str, Signals]) -> str:
-    body = "\n".join(part for label, s in signals.items() for part in _section(label, s))
+    body = "\n".join(
+        part for label, s in signals.items() for part in _section(label, s)
+    )
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        '<meta http-equiv="Content-Security-Policy" content="default-src \'none\'; img-src data:; '
-        f"style-src 'unsafe-inline'\"><title>{_text(run.source)}</title><style>{_STYLE}</style></head>\n"
-        f"<body><h1>{_text(run._title())}</h1>\n{body}\n</body></html>\n"
+        '<meta http-equiv="Content-Security-Policy" '
+        "content=\"default-src 'none'; img-src data:; style-src "
+        f"'unsafe-inline'\"><title>{_text(run.source)}</title><style>{_STYLE}</style></head>\n<body><h1>{_text(run._title())}</h1>\n{body}\n</body></html>\n"
     )

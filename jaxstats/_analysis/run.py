@@ -40,14 +40,22 @@ class Column:
 
 def listed(keys: Iterable[str]) -> str:
     keys = [repr(key) for key in keys if not split_layer_key(key)]
-    return ", ".join(keys[:_LISTED]) + (f" and {len(keys) - _LISTED} more" if len(keys) > _LISTED else "")
+    return ", ".join(keys[:_LISTED]) + (
+        f" and {len(keys) - _LISTED} more" if len(keys) > _LISTED else ""
+    )
 
 
 def named(source: str, keys: Collection[str], given: str, flag: str) -> str:
     """The key that a user means, in whatever letter case."""
-    found = [given] if given in keys else [key for key in keys if key.lower() == given.lower()]
+    found = (
+        [given]
+        if given in keys
+        else [key for key in keys if key.lower() == given.lower()]
+    )
     if len(found) != 1:
-        raise ValueError(f"{source}: has no key {given!r}. For {flag}, choose from {listed(keys)}.")
+        raise ValueError(
+            f"{source}: has no key {given!r}. For {flag}, choose from {listed(keys)}."
+        )
     return found[0]
 
 
@@ -55,8 +63,9 @@ def named(source: str, keys: Collection[str], given: str, flag: str) -> str:
 class Run(Mapping[str, np.ndarray]):
     """A log as a mapping from keys to NumPy arrays; `load` makes one.
 
-    `run[key]` has one entry for each step that logged the key, `run.steps(key)` has those steps,
-    and `run["step"]` has every step. The axes of vmapped runs follow the first.
+    `run[key]` has one entry for each step that logged the key, `run.steps(key)` has
+    those steps, and `run["step"]` has every step. The axes of vmapped runs follow the
+    first.
 
     Attributes:
       source: the path that it was read from.
@@ -99,7 +108,16 @@ class Run(Mapping[str, np.ndarray]):
         return self._column(key).values
 
     def __iter__(self) -> Iterator[str]:
-        return iter([STEP, *(key for key, column in self._columns.items() if key != STEP and not column.fault)])
+        return iter(
+            [
+                STEP,
+                *(
+                    key
+                    for key, column in self._columns.items()
+                    if key != STEP and not column.fault
+                ),
+            ]
+        )
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
@@ -119,7 +137,10 @@ class Run(Mapping[str, np.ndarray]):
         where = (slice(None), *(indices.get(name, slice(None)) for name in self.axes))
         return dataclasses.replace(
             self,
-            _columns={key: x.picked(where) if indices else x for key, x in self._columns.items()},
+            _columns={
+                key: x.picked(where) if indices else x
+                for key, x in self._columns.items()
+            },
             axes={name: n for name, n in self.axes.items() if name not in indices},
             abandoned=self.abandoned and self.abandoned.select(**indices),
             _read_again=functools.partial(_refreshed, self._read_again, indices),
@@ -130,17 +151,28 @@ class Run(Mapping[str, np.ndarray]):
         return _refreshed(self._read_again, {})
 
     def to_pandas(self) -> Any:
-        """One row for each step and vmapped run. Integers with gaps stay exact, in nullable columns."""
+        """One row for each step and vmapped run. Integers with gaps stay exact."""
         pandas = import_extra("pandas", "pandas")
-        index = np.indices((len(self._steps), *self.axes.values())).reshape(1 + len(self.axes), -1)
-        frame = {STEP: self._steps[index[0]], **dict(zip(self.axes, index[1:], strict=True))}
+        index = np.indices((len(self._steps), *self.axes.values())).reshape(
+            1 + len(self.axes), -1
+        )
+        frame = {
+            STEP: self._steps[index[0]],
+            **dict(zip(self.axes, index[1:], strict=True)),
+        }
         for key in list(self)[1:]:
             rows, values = self._columns[key].rows, self[key]
             if len(rows) == len(self._steps):
                 frame[key] = values.ravel()
             else:
-                present = values.ravel() if values.dtype.kind == "f" else pandas.array(values.ravel())
-                frame[key] = pandas.Series(present, np.flatnonzero(np.isin(index[0], rows)))
+                present = (
+                    values.ravel()
+                    if values.dtype.kind == "f"
+                    else pandas.array(values.ravel())
+                )
+                frame[key] = pandas.Series(
+                    present, np.flatnonzero(np.isin(index[0], rows))
+                )
         return pandas.DataFrame(frame, pandas.RangeIndex(index.shape[1]))
 
     def _summary(self) -> tuple[list[str], list[list[Any]]]:
@@ -151,12 +183,30 @@ class Run(Mapping[str, np.ndarray]):
                 extremes = (finite.min(), finite.max()) if finite.size else ("-", "-")
                 attributes = self.definitions[key].attributes
                 last = values[-1].mean() if self.axes else values[-1]
-                rows.append([key, (attributes and attributes.unit) or "", len(values), *extremes, last])
-        return ["key", "unit", "entries", "min", "max", "last (mean)" if self.axes else "last"], rows
+                rows.append(
+                    [
+                        key,
+                        (attributes and attributes.unit) or "",
+                        len(values),
+                        *extremes,
+                        last,
+                    ]
+                )
+        return [
+            "key",
+            "unit",
+            "entries",
+            "min",
+            "max",
+            "last (mean)" if self.axes else "last",
+        ], rows
 
     def _title(self) -> str:
         layers = {found[0] for key in self if (found := split_layer_key(key))}
-        sizes = [f"{len(self._steps):,} logged steps", *[f"{len(layers)} layers"] * bool(layers)]
+        sizes = [
+            f"{len(self._steps):,} logged steps",
+            *[f"{len(layers)} layers"] * bool(layers),
+        ]
         sizes += [f"{n} along {name}" for name, n in self.axes.items()]
         return f"{self.source}: " + ", ".join(filter(None, [*sizes, self.status]))
 
@@ -174,12 +224,18 @@ def _refreshed(read_again: Callable[[], Run] | None, indices: dict[str, int]) ->
 
 
 def checked(run: Run) -> Run:
-    require(isinstance(run, Run), "run", type(run), "a Run", "Open the log with jaxstats.load(path).")
+    require(
+        isinstance(run, Run),
+        "run",
+        type(run),
+        "a Run",
+        "Open the log with jaxstats.load(path).",
+    )
     return run
 
 
 def members(run: Run) -> dict[str, Run]:
-    """Each of the vmapped runs under a label like "seed=0"; a single run has the label ""."""
+    """Each vmapped run under a label like "seed=0", which is empty for a single run."""
     names = list(checked(run).axes)
     return {
         member_label(names, index): run.select(**dict(zip(names, index, strict=True)))

@@ -12,21 +12,37 @@ _OWN_NORM = "grads/global_norm"
 _TENSORBOARD_CSV = {"wall time", "step", "value"}
 
 
-def _choose(run: Run, role: str, given: str | None, flag: str, keys: list[str]) -> str | None:
-    found = candidates(keys, role) if given is None else [named(run.source, run._columns, given, flag)]
+def _choose(
+    run: Run, role: str, given: str | None, flag: str, keys: list[str]
+) -> str | None:
+    found = (
+        candidates(keys, role)
+        if given is None
+        else [named(run.source, run._columns, given, flag)]
+    )
     columns = [run._column(key) for key in found]
     # Copies of one series are no real tie.
-    if any(not np.array_equal(column.values, columns[0].values, equal_nan=True) for column in columns[1:]):
-        raise ValueError(f"{run.source}: several keys could be the {role}: {listed(found)}. Choose one with {flag}.")
+    if any(
+        not np.array_equal(column.values, columns[0].values, equal_nan=True)
+        for column in columns[1:]
+    ):
+        raise ValueError(
+            f"{run.source}: several keys could be the {role}: {listed(found)}. Choose "
+            f"one with {flag}."
+        )
     if columns and columns[0].values.dtype == bool:
-        raise ValueError(f"{run.source}: {found[0]!r} holds true and false, not norms. Choose a key with {flag}.")
+        raise ValueError(
+            f"{run.source}: {found[0]!r} holds true and false, not norms. Choose a key "
+            f"with {flag}."
+        )
     return found[0] if found else None
 
 
 class Signals:
-    """The judged steps of one run: routine overflows and accumulating calls are left out.
+    """The judged steps of one run, without routine overflows and accumulating calls.
 
-    Spikes are those that the log recorded, unless there are none or `history` gives a rule.
+    Spikes are those that the log recorded, unless there are none or `history` gives a
+    rule.
     """
 
     def __init__(
@@ -40,20 +56,42 @@ class Signals:
         history: NormHistory | None = None,
     ) -> None:
         if checked(run).axes:
-            raise ValueError(f"This log holds several runs, along {run.axes}. Pick one with run.select(...).")
+            raise ValueError(
+                f"This log holds several runs, along {run.axes}. Pick one with "
+                "run.select(...)."
+            )
         self.run, keys = run, list(run._columns)
         if key is None and {name.lower() for name in keys} == _TENSORBOARD_CSV:
             key = "value"
         self.key = _choose(run, "norm", key, "--key", keys)
-        self.prefix = self.key.removesuffix(_OWN_NORM) if self.key and self.key.endswith(_OWN_NORM) else None
+        self.prefix = (
+            self.key.removesuffix(_OWN_NORM)
+            if self.key and self.key.endswith(_OWN_NORM)
+            else None
+        )
         if self.key and candidates(keys, "norm") != [self.key]:
-            group = self.key.rpartition("/")[0] if self.prefix is None else f"{self.prefix}guard"
-            keys = [name for name in keys if name.rpartition("/")[0] == group]  # Not another network's.
-        self.clipped_key = _choose(run, "clipped", clipped_key, "--clipped-key", [k for k in keys if k != self.key])
+            group = (
+                self.key.rpartition("/")[0]
+                if self.prefix is None
+                else f"{self.prefix}guard"
+            )
+            # Not another network's.
+            keys = [name for name in keys if name.rpartition("/")[0] == group]
+        self.clipped_key = _choose(
+            run,
+            "clipped",
+            clipped_key,
+            "--clipped-key",
+            [k for k in keys if k != self.key],
+        )
         if self.key and not self.clipped_key:
             self.clipped_key = next(iter(after_clipping(keys, self.key)), None)
-        self.scale_key = next(iter(candidates([name for name in keys if name in run], "scale")), None)
-        self.loss_key = max(candidates(run, "loss"), key=lambda name: len(run.steps(name)), default=None)
+        self.scale_key = next(
+            iter(candidates([name for name in keys if name in run], "scale")), None
+        )
+        self.loss_key = max(
+            candidates(run, "loss"), key=lambda name: len(run.steps(name)), default=None
+        )
         if loss_key is not None:
             self.loss_key = named(run.source, run._columns, loss_key, "--loss-key")
 
@@ -62,15 +100,27 @@ class Signals:
         self.num_overflows = int(np.sum(outcome == Outcome.OVERFLOW))
         # An inner MultiSteps holds steps back that the guard has judged.
         counted = self.own("history/num_steps")
-        is_judged = (np.diff(counted, prepend=0) > 0) & (np.diff(self.own("guard/step_count"), prepend=0) == 1)
+        is_judged = (np.diff(counted, prepend=0) > 0) & (
+            np.diff(self.own("guard/step_count"), prepend=0) == 1
+        )
         is_open = (outcome == Outcome.ACCUMULATING) & ~is_judged
         self.is_thinned = bool(np.any(np.diff(self.own("guard/step_count")) > 1))
         self.rows = self.rows[(outcome != Outcome.OVERFLOW) & ~is_open]
-        self.steps, self.norm, self.clipped = run["step"][self.rows], self.at(self.key), self.at(self.clipped_key)
-        self.cap = self.own("guard/max_grad_norm") if max_grad_norm is None else np.full(len(self.rows), max_grad_norm)
+        self.steps, self.norm, self.clipped = (
+            run["step"][self.rows],
+            self.at(self.key),
+            self.at(self.clipped_key),
+        )
+        self.cap = (
+            self.own("guard/max_grad_norm")
+            if max_grad_norm is None
+            else np.full(len(self.rows), max_grad_norm)
+        )
 
         recorded = self.own("guard/spike_threshold")
-        self.history = history or (None if np.isfinite(recorded).any() else NormHistory())
+        self.history = history or (
+            None if np.isfinite(recorded).any() else NormHistory()
+        )
         if self.history:
             self.threshold = self.history.thresholds(self.norm)
         else:
@@ -78,23 +128,35 @@ class Signals:
         self.is_spike = np.isfinite(self.norm) & (self.norm > self.threshold)
 
     def at(self, key: str | None) -> np.ndarray:
-        """The values of `key` on the judged steps, in float64; NaN where it has none."""
+        """The values of `key` on the judged steps, in float64; NaN for a gap."""
         if key is None or key not in self.run:
             return np.full(len(self.rows), np.nan)
         rows, values = self.run._column(key).rows, self.run[key]
         if len(rows) == len(self.run["step"]):
             return values[self.rows].astype(np.float64)
         place = np.minimum(np.searchsorted(rows, self.rows), len(rows) - 1)
-        return np.where(rows[place] == self.rows, values[place].astype(np.float64), np.nan)
+        return np.where(
+            rows[place] == self.rows, values[place].astype(np.float64), np.nan
+        )
 
     def own_key(self, name: str) -> str | None:
         """The key of one of the guard's scalars, if this is our log and has it."""
-        return key if self.prefix is not None and (key := self.prefix + name) in self.run else None
+        return (
+            key
+            if self.prefix is not None and (key := self.prefix + name) in self.run
+            else None
+        )
 
     def own(self, name: str) -> np.ndarray:
         return self.at(self.own_key(name))
 
     def layers(self) -> dict[str, str]:
         """The keys of the layers' norms, by layer."""
-        found = [(split_layer_key(key), key) for key in self.run if key.startswith(f"{self.prefix or ''}layers/")]
-        return {layer[0]: key for layer, key in found if layer and layer[1] == "global_norm"}
+        found = [
+            (split_layer_key(key), key)
+            for key in self.run
+            if key.startswith(f"{self.prefix or ''}layers/")
+        ]
+        return {
+            layer[0]: key for layer, key in found if layer and layer[1] == "global_norm"
+        }

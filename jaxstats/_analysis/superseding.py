@@ -39,22 +39,35 @@ def _resumed_at(histories: Iterable[Sequence[Series]], segment: int) -> float:
     counts, firsts = [], []
     for history in histories:
         counts.append(sum(len(x.steps) for x in history if x.segment < segment))
-        firsts.append(next((int(x.steps[0]) for x in history if x.segment == segment), None))
+        firsts.append(
+            next((int(x.steps[0]) for x in history if x.segment == segment), None)
+        )
     often = max(counts, default=0) / 2
-    steps = [first for first, count in zip(firsts, counts, strict=True) if first is not None and count >= often]
+    steps = [
+        first
+        for first, count in zip(firsts, counts, strict=True)
+        if first is not None and count >= often
+    ]
     return max(steps, default=math.inf)
 
 
 def _lowest_later(by_segment: Mapping[int, float], segment: int) -> float:
-    return min((step for later, step in by_segment.items() if later > segment), default=math.inf)
+    return min(
+        (step for later, step in by_segment.items() if later > segment),
+        default=math.inf,
+    )
 
 
-def _kept(history: Sequence[Series], takeovers: Mapping[int, float]) -> tuple[np.ndarray, np.ndarray]:
+def _kept(
+    history: Sequence[Series], takeovers: Mapping[int, float]
+) -> tuple[np.ndarray, np.ndarray]:
     """Which entries stay, in the order of their steps; and which were cut off."""
     ends = dict(takeovers)
     for series in history:
         ends[series.segment] = min(ends[series.segment], series.steps[0])
-    is_cut = np.concatenate([x.steps >= _lowest_later(ends, x.segment) for x in history])
+    is_cut = np.concatenate(
+        [x.steps >= _lowest_later(ends, x.segment) for x in history]
+    )
     entries = np.flatnonzero(~is_cut)
     steps = np.concatenate([x.steps for x in history])[entries]
     if np.any(steps[1:] <= steps[:-1]):  # Of the entries for one step, the last wins.
@@ -68,7 +81,9 @@ def _places(series: Series) -> np.ndarray:
     return np.stack([np.full(len(laps), series.segment), laps, series.steps], 1)
 
 
-def _reader(history: Sequence[Series], entries: np.ndarray | slice) -> Callable[[], np.ndarray]:
+def _reader(
+    history: Sequence[Series], entries: np.ndarray | slice
+) -> Callable[[], np.ndarray]:
     def read() -> np.ndarray:
         parts = [series.read() for series in history]
         return (parts[0] if len(parts) == 1 else np.concatenate(parts))[entries]
@@ -81,16 +96,22 @@ class _Choice(NamedTuple):
     places: np.ndarray  # What puts the entries of different keys in one row.
 
 
-def _view(histories: Mapping[str, Sequence[Series]], choices: Mapping[str, _Choice]) -> View:
+def _view(
+    histories: Mapping[str, Sequence[Series]], choices: Mapping[str, _Choice]
+) -> View:
     distinct = {id(x): x.places for x in choices.values() if len(x.places)}
     if not distinct:
         return View(np.zeros(0, np.int64), {})
     joined = np.concatenate(list(distinct.values()))
-    places, rows = np.unique(joined, return_inverse=True, axis=0 if joined.ndim > 1 else None)
+    places, rows = np.unique(
+        joined, return_inverse=True, axis=0 if joined.ndim > 1 else None
+    )
     ends = np.cumsum([len(x) for x in distinct.values()])
     rows_of = dict(zip(distinct, np.split(rows.ravel(), ends[:-1]), strict=True))
     columns = {
-        key: Column(rows_of[id(x)], _reader(histories[key], x.entries)) for key, x in choices.items() if len(x.places)
+        key: Column(rows_of[id(x)], _reader(histories[key], x.entries))
+        for key, x in choices.items()
+        if len(x.places)
     }
     return View(places if places.ndim == 1 else places[:, -1], columns)
 
@@ -104,9 +125,15 @@ def _note(places: list[np.ndarray], cause: str) -> list[str]:
     ]
 
 
-def resolve(histories: Mapping[str, Sequence[Series]], segments: Iterable[int], rewinds: Mapping[int, int]) -> Resolved:
+def resolve(
+    histories: Mapping[str, Sequence[Series]],
+    segments: Iterable[int],
+    rewinds: Mapping[int, int],
+) -> Resolved:
     """Applies the rules of "Resuming" in docs/run-logs.md. It reads no values."""
-    kinds = {key: tuple(id(x.steps) for x in history) for key, history in histories.items()}
+    kinds = {
+        key: tuple(id(x.steps) for x in history) for key, history in histories.items()
+    }
     distinct = {kinds[key]: history for key, history in histories.items()}
     segments = {*segments, *rewinds}
     resumed = {n: _resumed_at(distinct.values(), n) for n in segments}
@@ -118,10 +145,16 @@ def resolve(histories: Mapping[str, Sequence[Series]], segments: Iterable[int], 
     for kind, history in distinct.items():
         entries, is_cut = _kept(history, takeovers)
         steps = np.concatenate([x.steps for x in history])
-        is_whole = len(entries) == len(steps) and bool(np.all(entries[1:] > entries[:-1]))
+        is_whole = len(entries) == len(steps) and bool(
+            np.all(entries[1:] > entries[:-1])
+        )
         kept[kind] = _Choice(slice(None) if is_whole else entries, steps[entries])
         lost = np.delete(np.arange(len(steps)), entries)
-        places = np.concatenate(list(map(_places, history)))[lost] if len(lost) else np.zeros((0, 3), np.int64)
+        places = (
+            np.concatenate(list(map(_places, history)))[lost]
+            if len(lost)
+            else np.zeros((0, 3), np.int64)
+        )
         abandoned[kind] = _Choice(lost, places)
         cut.append(places[is_cut[lost]])
         repeated.append(places[~is_cut[lost]])
@@ -129,7 +162,10 @@ def resolve(histories: Mapping[str, Sequence[Series]], segments: Iterable[int], 
     starts = {n: min(resumed[n], rewound[n]) for n in segments}
     return Resolved(
         kept=_view(histories, {key: kept[kind] for key, kind in kinds.items()}),
-        abandoned=_view(histories, {key: abandoned[kind] for key, kind in kinds.items()}),
+        abandoned=_view(
+            histories, {key: abandoned[kind] for key, kind in kinds.items()}
+        ),
         ends={n: _lowest_later(starts, n) for n in range(max(segments, default=0) + 1)},
-        notes=_note(cut, "a later start or rewind supersedes") + _note(repeated, "logging a step again replaces"),
+        notes=_note(cut, "a later start or rewind supersedes")
+        + _note(repeated, "logging a step again replaces"),
     )

@@ -19,7 +19,9 @@ def _header(path: pathlib.Path) -> tuple[tuple[int, ...], np.dtype[np.generic], 
             np.lib.format.read_magic(file)
             shape, _, dtype = np.lib.format.read_array_header_1_0(file)
         except ValueError as error:
-            raise ValueError(f"{path}: is damaged ({error}). Remove its directory to read the rest.") from None
+            raise ValueError(
+                f"{path}: is damaged ({error}). Remove its directory to read the rest."
+            ) from None
         return shape, dtype, file.tell()
 
 
@@ -33,7 +35,10 @@ class _Array:
 
     def available(self) -> int:
         """After a power cut, the header may count entries that are not there."""
-        on_disk = _header(self._file.path)[0][0], self._file.size_on_disk() // self._entry_bytes
+        on_disk = (
+            _header(self._file.path)[0][0],
+            self._file.size_on_disk() // self._entry_bytes,
+        )
         return min(on_disk)
 
     def extend_to(self, length: int) -> None:
@@ -53,12 +58,15 @@ class VectorReader:
     def __init__(self, directory: pathlib.Path) -> None:
         try:
             index = json.loads((directory / VECTOR_INDEX).read_text("utf-8-sig"))
-            self.keys = list(vector_keys(index["prefix"], index["names"], index["columns"]))
+            self.keys = list(
+                vector_keys(index["prefix"], index["names"], index["columns"])
+            )
             self.axes: dict[str, int] = index["axes"]
             self._on_change = [*index["on_change"], CHANGES]
         except (ValueError, KeyError, TypeError) as error:
             raise ValueError(
-                f"{directory / VECTOR_INDEX}: is damaged ({error!r}). Remove it to read the rest."
+                f"{directory / VECTOR_INDEX}: is damaged ({error!r}). Remove it to "
+                "read the rest."
             ) from None
         names = [STEP, CHANGES, *index["columns"]]
         self._arrays = {name: _Array(directory / f"{name}.npy") for name in names}

@@ -65,7 +65,7 @@ def _start(x: jax.Array, rows: int, dtype: DTypeLike) -> _Partials:
 
 
 def _stacked(arrays: Sequence[jax.Array]) -> jax.Array:
-    """Kept out of the reduction that follows, which compiles slowly with many operands."""
+    """Kept out of the next reduction, which compiles slowly with many operands."""
     return lax.optimization_barrier(jnp.stack(arrays))
 
 
@@ -90,7 +90,9 @@ def _finish(partials: Sequence[_Partials], rows: int) -> Pass:
     )
     axes = range(1 + (rows > 1), sums[0].ndim)
     found = lax.reduce(_Partials(sums, peaks, flaws), nothing, _merge, axes)
-    return Pass(*(jnp.stack([replicated(x).ravel() for x in kind], 1) for kind in found))
+    return Pass(
+        *(jnp.stack([replicated(x).ravel() for x in kind], 1) for kind in found)
+    )
 
 
 def _bundles(arrays: Sequence[jax.Array], rows: Sequence[int]) -> list[list[int]]:
@@ -109,11 +111,16 @@ def _as_one(arrays: Sequence[jax.Array], bundle: list[int]) -> jax.Array:
     return _stacked(members) if len(members) > 1 else members[0]
 
 
-def on_accelerator(arrays: Sequence[jax.Array], rows: Sequence[int], dtype: DTypeLike) -> Pass:
+def on_accelerator(
+    arrays: Sequence[jax.Array], rows: Sequence[int], dtype: DTypeLike
+) -> Pass:
     """Reads each array once, and has no `cond`, which may wait for the host."""
     bundles = _bundles(arrays, rows)
     bundle_rows = [sum(rows[i] for i in bundle) for bundle in bundles]
-    partials = [_start(_as_one(arrays, bundle), n, dtype) for bundle, n in zip(bundles, bundle_rows, strict=True)]
+    partials = [
+        _start(_as_one(arrays, bundle), n, dtype)
+        for bundle, n in zip(bundles, bundle_rows, strict=True)
+    ]
 
     def types(i: int) -> object:
         return bundle_rows[i], *map(jax.typeof, jax.tree.leaves(partials[i]))

@@ -22,11 +22,17 @@ def _is_spec(node: object) -> bool:
 
 
 def _names(entries: Sequence[AxisName]) -> Axes:
-    return tuple(dict.fromkeys(jax.tree.leaves([tuple(x) if isinstance(x, PartitionSpec) else x for x in entries])))
+    return tuple(
+        dict.fromkeys(
+            jax.tree.leaves(
+                [tuple(x) if isinstance(x, PartitionSpec) else x for x in entries]
+            )
+        )
+    )
 
 
 def all_axes(axis_name: AxisName) -> Axes:
-    """Every axis that `axis_name` mentions: it is a name, several, or a tree of PartitionSpecs."""
+    """Every axis that `axis_name` mentions."""
     return _names(jax.tree.leaves(axis_name, is_leaf=_is_spec))
 
 
@@ -35,23 +41,39 @@ def varying(value: chex.Numeric) -> frozenset[Hashable]:
 
 
 def split_axes(tree: chex.ArrayTree, axis_name: AxisName) -> tuple[Axes, ...]:
-    """For each measured leaf, the axes along which devices hold different parts of it."""
+    """For each measured leaf, the axes along which devices hold different parts."""
     if any(map(_is_spec, jax.tree.leaves(axis_name, is_leaf=_is_spec))):
 
-        def spread(spec: PartitionSpec | None, subtree: chex.ArrayTree) -> list[PartitionSpec]:
-            return [PartitionSpec() if spec is None else spec for x in jax.tree.leaves(subtree) if is_measured(x)]
+        def spread(
+            spec: PartitionSpec | None, subtree: chex.ArrayTree
+        ) -> list[PartitionSpec]:
+            return [
+                PartitionSpec() if spec is None else spec
+                for x in jax.tree.leaves(subtree)
+                if is_measured(x)
+            ]
 
-        spread_specs = jax.tree.map(spread, unbox(axis_name), unbox(tree), is_leaf=lambda x: x is None or _is_spec(x))
-        return tuple(_names([spec]) for spec in jax.tree.leaves(spread_specs, is_leaf=_is_spec))
+        spread_specs = jax.tree.map(
+            spread,
+            unbox(axis_name),
+            unbox(tree),
+            is_leaf=lambda x: x is None or _is_spec(x),
+        )
+        return tuple(
+            _names([spec]) for spec in jax.tree.leaves(spread_specs, is_leaf=_is_spec)
+        )
     axes = all_axes(axis_name)
     # Without check_vma, not even the device's own index is known to vary.
     untracked = {axis for axis in axes if axis not in varying(lax.axis_index(axis))}
     leaves = filter(is_measured, jax.tree.leaves(tree))
-    return tuple(tuple(axis for axis in axes if axis in untracked or axis in varying(x)) for x in leaves)
+    return tuple(
+        tuple(axis for axis in axes if axis in untracked or axis in varying(x))
+        for x in leaves
+    )
 
 
 def owned(splits: Sequence[Axes], axes: Axes) -> jax.Array:
-    """Which of the leaves that are split so count here. Of replicas, only the first does."""
+    """Which leaves with these splits count here. Of replicas, only the first does."""
     mine = jnp.ones(len(splits), bool)
     for axis in axes:
         is_split = np.array([axis in split for split in splits], bool)
@@ -60,33 +82,43 @@ def owned(splits: Sequence[Axes], axes: Axes) -> jax.Array:
 
 
 def may_be_partitioned(arrays: Sequence[chex.Numeric]) -> bool:
-    """Whether the compiler may split one of `arrays` over several devices. A tracer does not tell."""
+    """Whether the compiler may split one of `arrays`, which a tracer does not tell."""
     if not is_traced(arrays):
-        return any(isinstance(x, jax.Array) and len(x.sharding.device_set) > 1 for x in arrays)
+        return any(
+            isinstance(x, jax.Array) and len(x.sharding.device_set) > 1 for x in arrays
+        )
     mesh = jax.sharding.get_abstract_mesh()
     return jax.device_count() > 1 and not (mesh.axis_names and mesh.are_all_axes_manual)
 
 
 def replicated(value: jax.Array) -> jax.Array:
-    """Gathers a small array on an Explicit mesh, where it could not be joined to others."""
+    """Gathers a small array on an Explicit mesh, so that it can be joined to others."""
     sharding = jax.typeof(value).sharding
-    return jax.sharding.reshard(value, sharding.update(spec=PartitionSpec())) if any(sharding.spec) else value
+    return (
+        jax.sharding.reshard(value, sharding.update(spec=PartitionSpec()))
+        if any(sharding.spec)
+        else value
+    )
 
 
 def check_reduced(tree: chex.ArrayTree) -> None:
     """Refuses a leaf of which each device holds only a term of the sum."""
     for leaf_type in map(jax.typeof, filter(is_measured, jax.tree.leaves(tree))):
-        if axes := leaf_type.sharding.spec.unreduced | leaf_type.manual_axis_type.unreduced:
+        if (
+            axes := leaf_type.sharding.spec.unreduced
+            | leaf_type.manual_axis_type.unreduced
+        ):
             raise ValueError(
-                f"A leaf of type {leaf_type} is unreduced over {sorted(axes)}, and the norm of "
-                "a sum cannot be had from its terms. Reduce the gradients first, with "
-                "jax.sharding.reshard to the parameters' sharding, or with psum in shard_map."
+                f"A leaf of type {leaf_type} is unreduced over {sorted(axes)}, and the "
+                "norm of a sum cannot be had from its terms. Reduce the gradients "
+                "first, with jax.sharding.reshard to the parameters' sharding, or with "
+                "psum in shard_map."
             )
 
 
 @jax.custom_batching.custom_vmap
 def in_any_run(flag: jax.Array) -> jax.Array:
-    """`flag.any()`, over vmapped axes too: on a batched flag, `cond` runs both branches."""
+    """`flag.any()`, over vmapped axes too, where a `cond` would run both branches."""
     return flag.any()
 
 

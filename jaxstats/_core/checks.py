@@ -16,7 +16,9 @@ def is_traced(*trees: object) -> bool:
     return any(issubclass(kind, jax.core.Tracer) for kind in kinds)
 
 
-def require(ok: object, name: str, value: object, expected: str, hint: str = "") -> None:
+def require(
+    ok: object, name: str, value: object, expected: str, hint: str = ""
+) -> None:
     if not ok:
         raise ValueError(f"{name} must be {expected}, got {value!r}. {hint}".rstrip())
 
@@ -27,12 +29,19 @@ def _plain(value: object) -> object:
     return value
 
 
-def check_integer(name: str, value: object, minimum: int, maximum: int = INT32_MAX) -> None:
+def check_integer(
+    name: str, value: object, minimum: int, maximum: int = INT32_MAX
+) -> None:
     hint = "It cannot be traced; under inject_hyperparams, list it in static_args."
     require(not is_traced(value), name, value, "a fixed integer", hint)
     value = _plain(value)
     ok = isinstance(value, numbers.Integral) and minimum <= int(value) <= maximum
-    require(ok and not isinstance(value, bool), name, value, f"an integer from {minimum} to {maximum}")
+    require(
+        ok and not isinstance(value, bool),
+        name,
+        value,
+        f"an integer from {minimum} to {maximum}",
+    )
 
 
 def check_number(
@@ -59,5 +68,8 @@ def as_scalar(name: str, value: object, dtype: DTypeLike = np.float32) -> jax.Ar
     """Returns `value` as a detached scalar, or raises with its shape."""
     array = jax.numpy.asarray(value, dtype)
     if array.ndim:
-        raise ValueError(f"{name} must be a scalar, got shape {array.shape}. Reduce it first, or use vmap.")
+        raise ValueError(
+            f"{name} must be a scalar, got shape {array.shape}. Reduce it first, or "
+            "use vmap."
+        )
     return jax.lax.stop_gradient(array)

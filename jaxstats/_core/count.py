@@ -1,7 +1,7 @@
 """Exact 64-bit counts without x64.
 
-State holds a count as *words*: uint32 of shape (..., 2), low word first. Negative operands
-are in two's complement, so one adder and one comparison serve all signs.
+State holds a count as *words*: uint32 of shape (..., 2), low word first. Negative
+operands are in two's complement, so one adder and one comparison serve all signs.
 """
 
 from __future__ import annotations
@@ -29,12 +29,20 @@ def to_words(value: Any) -> Any:
     if not isinstance(value, jax.Array):
         wide = np.asarray(value)
         kind = wide.dtype.kind
-        if kind not in "biuf" or (kind in "uf" and np.any((wide % 1 != 0) | (np.abs(wide) >= 2**63))):
+        if kind not in "biuf" or (
+            kind in "uf" and np.any((wide % 1 != 0) | (np.abs(wide) >= 2**63))
+        ):
             raise TypeError(f"A count needs whole numbers below 2**63, got {value!r}.")
         return wide[..., None].astype("<i8", order="C").view("<u4")
     if value.dtype.kind not in "biu":
-        raise TypeError(f"A count needs integers, got {value.dtype}. Cast them with .astype(int).")
-    high = value >> 32 if value.dtype.itemsize == 8 else jnp.where(value.astype(jnp.float32) < 0, -1, 0)
+        raise TypeError(
+            f"A count needs integers, got {value.dtype}. Cast them with .astype(int)."
+        )
+    high = (
+        value >> 32
+        if value.dtype.itemsize == 8
+        else jnp.where(value.astype(jnp.float32) < 0, -1, 0)
+    )
     return jnp.stack([value.astype(jnp.uint32), high.astype(jnp.uint32)], -1)
 
 
@@ -44,10 +52,13 @@ def from_words(words: Any) -> np.ndarray:
 
 
 def add_words(a: Any, b: Any) -> jax.Array:
-    xp: Any = np if isinstance(a, np.ndarray) and isinstance(b, np.ndarray) else jnp  # Fetched counts stay on the host.
+    # Fetched counts stay on the host.
+    xp: Any = np if isinstance(a, np.ndarray) and isinstance(b, np.ndarray) else jnp
     a, b = xp.broadcast_arrays(a, b)
     low = a[..., :1] + b[..., :1]
-    return xp.concatenate([low, a[..., 1:] + b[..., 1:] + (low < a[..., :1]).astype(np.uint32)], -1)
+    return xp.concatenate(
+        [low, a[..., 1:] + b[..., 1:] + (low < a[..., :1]).astype(np.uint32)], -1
+    )
 
 
 def subtract_words(a: Any, b: Any) -> jax.Array:
@@ -67,14 +78,20 @@ def multiply_words(a: Any, b: Any) -> jax.Array:
 
 
 def sum_words(words: Any, total: Callable[[jax.Array], jax.Array]) -> jax.Array:
-    """Adds up to 2**20 counts with `total`, a plain sum or `psum` that keeps the last axis."""
+    """Adds up to 2**20 counts with `total`, a sum or `psum` over all but the limbs."""
     low, high = jnp.asarray(words)[..., 0], jnp.asarray(words)[..., 1]
     # Short limbs leave room for the carries.
     limbs = total(jnp.stack([low & 0x7FF, (low >> 11) & 0x7FF, low >> 22, high], -1))
     first, second, third, high = (limbs[..., i] for i in range(4))
     second = second + (first >> 11)
     third = third + (second >> 11)
-    return jnp.stack([(first & 0x7FF) | ((second & 0x7FF) << 11) | (third << 22), high + (third >> 10)], -1)
+    return jnp.stack(
+        [
+            (first & 0x7FF) | ((second & 0x7FF) << 11) | (third << 22),
+            high + (third >> 10),
+        ],
+        -1,
+    )
 
 
 def increment(counter: Any, by: Any = True) -> jax.Array:
@@ -84,12 +101,18 @@ def increment(counter: Any, by: Any = True) -> jax.Array:
 
 def as_real(words: Any) -> Any:
     """Returns words as float64 on the host, and as float32 under a trace."""
-    return Count(words).astype(jnp.float32) if is_traced(words) else from_words(words).astype(np.float64)[()]
+    return (
+        Count(words).astype(jnp.float32)
+        if is_traced(words)
+        else from_words(words).astype(np.float64)[()]
+    )
 
 
 def _comparison(compare: Callable[[Any, Any], Any]) -> Callable[[Count, Any], Any]:
     def method(self: Count, other: Any) -> Any:
-        if not isinstance(other, (Count, int, float, list, np.number, np.ndarray, jax.Array)):
+        if not isinstance(
+            other, (Count, int, float, list, np.number, np.ndarray, jax.Array)
+        ):
             return NotImplemented
         if not is_traced(self, other):
             return compare(np.asarray(self), np.asarray(other))
@@ -100,12 +123,14 @@ def _comparison(compare: Callable[[Any, Any], Any]) -> Callable[[Count, Any], An
     return method
 
 
-def _on_host(operation: Callable[[Any, Any], Any], reflected: bool = False) -> Callable[[Count, Any], Any]:
+def _on_host(
+    operation: Callable[[Any, Any], Any], reflected: bool = False
+) -> Callable[[Count, Any], Any]:
     def method(self: Count, other: Any) -> Any:
         if is_traced(self, other):
             raise TypeError(
-                f"A traced Count has no exact {operation.__name__}. Use .astype(jnp.float32), "
-                "or do the arithmetic outside jit."
+                f"A traced Count has no exact {operation.__name__}. Use "
+                ".astype(jnp.float32), or do the arithmetic outside jit."
             )
         # Python integers cannot wrap around.
         operands = [np.asarray(x).astype(object) for x in (self, other)]
@@ -145,13 +170,17 @@ class Count:
 
     @property
     def dtype(self) -> np.dtype:
-        """What `jnp.asarray` converts to. Naming it makes a count that does not fit raise, not wrap."""
+        """What `jnp.asarray` converts to, so a count that does not fit raises."""
         return jax.dtypes.canonicalize_dtype(np.int64)
 
     def astype(self, dtype: Any) -> Any:
-        """Rounds to a float type, or converts to an integer type that holds the value."""
-        if jnp.issubdtype(dtype, jnp.floating) and jax.dtypes.canonicalize_dtype(dtype) == np.dtype(dtype):
-            words = jnp.asarray(self.words).astype(np.float64 if np.dtype(dtype).itemsize == 8 else np.float32)
+        """Rounds to a float type, or converts to an integer type that fits."""
+        if jnp.issubdtype(dtype, jnp.floating) and jax.dtypes.canonicalize_dtype(
+            dtype
+        ) == np.dtype(dtype):
+            words = jnp.asarray(self.words).astype(
+                np.float64 if np.dtype(dtype).itemsize == 8 else np.float32
+            )
             return (words[..., 1] * 2.0**32 + words[..., 0]).astype(dtype)
         return self.__array__(dtype)
 
@@ -161,8 +190,12 @@ class Count:
             return Count(to_words(np.asarray(self).sum(axis)))
         axes = tuple(range(self.ndim)) if axis is None else (range(self.ndim)[axis],)
         if np.prod([self.shape[i] for i in axes]) > 2**20:
-            raise ValueError(f"Inside jit, sum adds at most 2**20 counts, got shape {self.shape}.")
-        return Count(sum_words(self.words, lambda limbs: limbs.sum(axes, dtype=jnp.uint32)))
+            raise ValueError(
+                f"Inside jit, sum adds at most 2**20 counts, got shape {self.shape}."
+            )
+        return Count(
+            sum_words(self.words, lambda limbs: limbs.sum(axes, dtype=jnp.uint32))
+        )
 
     def psum(self, axis_name: Hashable) -> Count:
         """Adds up the counts of all devices along a named axis."""
@@ -173,12 +206,18 @@ class Count:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if is_traced(self):
-            raise TypeError("A traced Count fits no integer array. Use .astype(jnp.float32), or read it outside jit.")
+            raise TypeError(
+                "A traced Count fits no integer array. Use .astype(jnp.float32), or "
+                "read it outside jit."
+            )
         exact = from_words(self.words)
         if dtype is None:
             return exact
         if np.dtype(dtype).kind in "iu" and np.any(exact > np.iinfo(dtype).max):
-            raise OverflowError(f"{exact.max()} does not fit {np.dtype(dtype)}. Use int() or .astype(jnp.float32).")
+            raise OverflowError(
+                f"{exact.max()} does not fit {np.dtype(dtype)}. Use int() or "
+                ".astype(jnp.float32)."
+            )
         return exact.astype(dtype)
 
     def __int__(self) -> int:
@@ -204,7 +243,11 @@ class Count:
         return (self[i] for i in range(len(self)))
 
     def __getitem__(self, index: Any) -> Count:
-        return Count(self.words[(*(index if isinstance(index, tuple) else (index,)), slice(None))])
+        return Count(
+            self.words[
+                (*(index if isinstance(index, tuple) else (index,)), slice(None))
+            ]
+        )
 
     def __add__(self, other: Any) -> Count:
         return Count(add_words(self.words, to_words(other)))
@@ -215,7 +258,10 @@ class Count:
     __gt__, __ge__ = _comparison(operator.gt), _comparison(operator.ge)
     __sub__, __rsub__ = _on_host(operator.sub), _on_host(operator.sub, True)
     __mul__, __rmul__ = _on_host(operator.mul), _on_host(operator.mul, True)
-    __truediv__, __rtruediv__ = _on_host(operator.truediv), _on_host(operator.truediv, True)
+    __truediv__, __rtruediv__ = (
+        _on_host(operator.truediv),
+        _on_host(operator.truediv, True),
+    )
     __floordiv__, __mod__ = _on_host(operator.floordiv), _on_host(operator.mod)
 
     def __format__(self, spec: str) -> str:
@@ -225,5 +271,7 @@ class Count:
         return repr(self) if is_traced(self) else format(self)
 
     def __repr__(self) -> str:
-        concrete = isinstance(self.words, (np.ndarray, jax.Array)) and not is_traced(self)
+        concrete = isinstance(self.words, (np.ndarray, jax.Array)) and not is_traced(
+            self
+        )
         return f"Count({self:})" if concrete else f"Count(words={self.words!r})"

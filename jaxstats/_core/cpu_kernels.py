@@ -20,7 +20,9 @@ from jaxstats._core.kernels import Pass, as_real, multipliers, summands
 _BLOCK = 4096
 
 
-def _over_rows(x: jax.Array, rows: int, *reductions: Callable[..., jax.Array]) -> jax.Array:
+def _over_rows(
+    x: jax.Array, rows: int, *reductions: Callable[..., jax.Array]
+) -> jax.Array:
     axes = tuple(range(rows > 1, x.ndim))
     return jnp.stack([reduce(axes) for reduce in reductions], -1).reshape(rows, -1)
 
@@ -29,7 +31,10 @@ def _over_rows(x: jax.Array, rows: int, *reductions: Callable[..., jax.Array]) -
 def plain_quick(x: jax.Array, rows: int, dtype: DTypeLike) -> Pass:
     x = as_real(x, dtype)
     # -max(-x) shares its all-reduce with max(x); a minimum would need one of its own.
-    return Pass(_over_rows(x, rows, jnp.square(x).sum, x.sum), _over_rows(x, rows, x.max, (-x).max))
+    return Pass(
+        _over_rows(x, rows, jnp.square(x).sum, x.sum),
+        _over_rows(x, rows, x.max, (-x).max),
+    )
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
@@ -39,7 +44,14 @@ def plain_careful(x: jax.Array, rows: int, dtype: DTypeLike) -> Pass:
     return Pass(
         _over_rows(x, rows, *(y.sum for y in summands(x, finite))),
         _over_rows(x, rows, *(jnp.where(finite, y, -jnp.inf).max for y in (x, -x))),
-        _over_rows(x, rows, *(functools.partial(y.sum, dtype=jnp.uint32) for y in (jnp.isinf(x), jnp.isnan(x)))),
+        _over_rows(
+            x,
+            rows,
+            *(
+                functools.partial(y.sum, dtype=jnp.uint32)
+                for y in (jnp.isinf(x), jnp.isnan(x))
+            ),
+        ),
     )
 
 
@@ -49,21 +61,24 @@ def _flip_negatives(bits: jax.Array | np.ndarray) -> jax.Array | np.ndarray:
 
 
 def _blocks(x: jax.Array) -> list[jax.Array]:
-    """Cuts each row into blocks, as one or two arrays of shape (rows, blocks, 1, width)."""
+    """Cuts rows into blocks: one or two arrays of shape (rows, blocks, 1, width)."""
     rows, size = x.shape
     width = next(w for w in range(min(size, _BLOCK), 0, -1) if size % w == 0)
     if width >= min(size, _BLOCK // 8):
         return [x.reshape(rows, -1, 1, width)]
     whole = size - size % _BLOCK
-    return [x[:, :whole].reshape(rows, -1, 1, _BLOCK), x[:, whole:].reshape(rows, 1, 1, -1)]
+    return [
+        x[:, :whole].reshape(rows, -1, 1, _BLOCK),
+        x[:, whole:].reshape(rows, 1, 1, -1),
+    ]
 
 
 def _reduce_blocks(x: jax.Array, careful: bool) -> tuple[jax.Array, ...]:
     """One variadic reduce, which reads memory once and writes out no intermediate.
 
-    XLA's CPU backend vectorises such a reduce only if it has a single float addition and no
-    float maximum. So the sums take turns along a broadcast *channel* axis, each reading
-    the block from the cache, and the extremes are compared as integers.
+    XLA's CPU backend vectorises such a reduce only if it has a single float addition
+    and no float maximum. So the sums take turns along a broadcast *channel* axis, each
+    reading the block from the cache, and the extremes are compared as integers.
     """
     integer = np.dtype(f"int{8 * x.dtype.itemsize}")
     lowest = integer.type(np.iinfo(integer).min)
@@ -74,34 +89,52 @@ def _reduce_blocks(x: jax.Array, careful: bool) -> tuple[jax.Array, ...]:
     if careful:
         finite = jnp.isfinite(x)
         flaws = [jnp.where(odd == 0, jnp.isinf(x), jnp.isnan(x)).astype(jnp.uint32)]
-        order = jnp.where(finite, order, _flip_negatives(np.array(-np.inf, x.dtype).view(integer)))
+        order = jnp.where(
+            finite, order, _flip_negatives(np.array(-np.inf, x.dtype).view(integer))
+        )
         x = jnp.where(finite, x, 0) * multipliers(x.dtype).reshape(channel.shape)
     operands = (x * jnp.where(odd == 0, x, 1), order, *flaws)
     starts = (x.dtype.type(0), lowest, np.uint32(0))[: len(operands)]
     merges = (lax.add, lax.max, lax.add)
     return lax.reduce(
-        operands, starts, lambda a, b: tuple(f(p, q) for f, p, q in zip(merges, a, b, strict=False)), (3,)
+        operands,
+        starts,
+        lambda a, b: tuple(f(p, q) for f, p, q in zip(merges, a, b, strict=False)),
+        (3,),
     )
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def block_partials(x: jax.Array, rows: int, dtype: DTypeLike, careful: bool) -> list[jax.Array]:
-    """The fused pass, as arrays of shape (rows, blocks, channels) for `finish_partials`."""
-    parts = [_reduce_blocks(as_real(block, dtype), careful) for block in _blocks(x.reshape(rows, -1))]
+def block_partials(
+    x: jax.Array, rows: int, dtype: DTypeLike, careful: bool
+) -> list[jax.Array]:
+    """The fused pass, as (rows, blocks, channels) arrays for `finish_partials`."""
+    parts = [
+        _reduce_blocks(as_real(block, dtype), careful)
+        for block in _blocks(x.reshape(rows, -1))
+    ]
     return [lax.concatenate(columns, 1) for columns in zip(*parts, strict=True)]
 
 
 @jax.jit
-def finish_partials(sums: jax.Array, order: jax.Array, flaws: jax.Array | None = None) -> Pass:
+def finish_partials(
+    sums: jax.Array, order: jax.Array, flaws: jax.Array | None = None
+) -> Pass:
     peaks = lax.bitcast_convert_type(_flip_negatives(order.max(1)[:, :2]), sums.dtype)
-    return Pass(sums.sum(1), peaks, None if flaws is None else flaws.sum(1, dtype=jnp.uint32)[:, :2])
+    return Pass(
+        sums.sum(1),
+        peaks,
+        None if flaws is None else flaws.sum(1, dtype=jnp.uint32)[:, :2],
+    )
 
 
 @jax.jit
 def sum_of_squares(x: jax.Array) -> jax.Array:
-    """In float64. A plain sum would write the squares out, so it gets an idle second operand."""
+    """In float64. Without an idle second operand, the squares would be written out."""
     squares = jnp.square(as_real(x, jnp.float64))
     operands = squares, lax.bitcast_convert_type(squares, jnp.int64)
     starts = np.float64(0), np.int64(0)
-    total, bits = lax.reduce(operands, starts, lambda a, b: (a[0] + b[0], a[1] | b[1]), range(x.ndim)[-1:])
+    total, bits = lax.reduce(
+        operands, starts, lambda a, b: (a[0] + b[0], a[1] | b[1]), range(x.ndim)[-1:]
+    )
     return jnp.where(bits == 0, 0, total).sum()

@@ -29,40 +29,60 @@ def text_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     lines = [[cell(value) for value in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join(
-        "  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])]).rstrip() for line in lines
+        "  ".join(
+            [line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])]
+        ).rstrip()
+        for line in lines
     )
 
 
-def html_table(header: Sequence[str], rows: Iterable[Sequence[Any]], caption: str = "") -> str:
+def html_table(
+    header: Sequence[str], rows: Iterable[Sequence[Any]], caption: str = ""
+) -> str:
     def line(tag: str, values: Sequence[Any]) -> str:
-        return "<tr>" + "".join(f"<{tag}>{html.escape(cell(v))}</{tag}>" for v in values) + "</tr>"
+        return (
+            "<tr>"
+            + "".join(f"<{tag}>{html.escape(cell(v))}</{tag}>" for v in values)
+            + "</tr>"
+        )
 
     title = f"<caption>{html.escape(caption)}</caption>" if caption else ""
     body = "".join(line("td", row) for row in rows)
-    return f"<table>{title}<thead>{line('th', header)}</thead><tbody>{body}</tbody></table>"
+    head = line("th", header)
+    return f"<table>{title}<thead>{head}</thead><tbody>{body}</tbody></table>"
 
 
 def _table(columns: dict[str, np.ndarray]) -> tuple[list[str], list[list[Any]]]:
     """One row for each entry of a stacked record, with the middle left out."""
     arrays = np.broadcast_arrays(*columns.values())
     size = arrays[0].size
-    shown = range(size) if size <= 3 * _EDGE_ROWS else [*range(_EDGE_ROWS), -1, *range(size - _EDGE_ROWS, size)]
+    shown = (
+        range(size)
+        if size <= 3 * _EDGE_ROWS
+        else [*range(_EDGE_ROWS), -1, *range(size - _EDGE_ROWS, size)]
+    )
     rows: list[list[Any]] = []
     for flat in shown:
         if flat < 0:
             rows.append(["..."] * (len(arrays) + 1))
         else:
             index = np.unravel_index(flat, arrays[0].shape)
-            rows.append([",".join(map(str, index)), *(array[index] for array in arrays)])
+            rows.append(
+                [",".join(map(str, index)), *(array[index] for array in arrays)]
+            )
     return ["", *columns], rows
 
 
-def displayed(*paths: str, **labels: Callable[[Any], Any]) -> Callable[[type[T]], type[T]]:
-    """Makes a NamedTuple print the attributes at `paths`; `labels` rewrites some for the eye."""
+def displayed(
+    *paths: str, **labels: Callable[[Any], Any]
+) -> Callable[[type[T]], type[T]]:
+    """Makes a NamedTuple print the attributes at `paths`, some through `labels`."""
 
     def columns(record: Any) -> dict[str, np.ndarray] | None:
         kinds = (jax.Array, np.ndarray, np.generic, int, float)
-        if is_traced(record) or not all(isinstance(x, kinds) for x in jax.tree.leaves(record)):
+        if is_traced(record) or not all(
+            isinstance(x, kinds) for x in jax.tree.leaves(record)
+        ):
             return None
         record, found = jax.device_get(record), {}
         try:
@@ -73,7 +93,8 @@ def displayed(*paths: str, **labels: Callable[[Any], Any]) -> Callable[[type[T]]
                 if value is not None:
                     found[name] = np.asarray(labels.get(name, np.asarray)(value))
             np.broadcast_shapes(*(value.shape for value in found.values()))
-        except (TypeError, IndexError, ValueError):  # A tree of this shape that holds axes, flags or the like.
+        # A tree of this shape that holds axes, flags or the like.
+        except (TypeError, IndexError, ValueError):
             return None
         return found or None
 
@@ -86,14 +107,19 @@ def displayed(*paths: str, **labels: Callable[[Any], Any]) -> Callable[[type[T]]
                 return plain(self)  # type: ignore[call-arg]
             if any(value.ndim for value in found.values()):
                 return f"{cls.__name__}\n{text_table(*_table(found))}"
-            return f"{cls.__name__}({', '.join(f'{k}={cell(v)}' for k, v in found.items())})"
+            fields = ", ".join(f"{name}={cell(x)}" for name, x in found.items())
+            return f"{cls.__name__}({fields})"
 
         def as_html(self: Any) -> str | None:
             found = columns(self)
             if found is None:
                 return None
             stacked = any(value.ndim for value in found.values())
-            header, rows = _table(found) if stacked else (["", "value"], [list(item) for item in found.items()])
+            header, rows = (
+                _table(found)
+                if stacked
+                else (["", "value"], [list(item) for item in found.items()])
+            )
             return html_table(header, rows, cls.__name__)
 
         for name, method in (("__repr__", as_text), ("_repr_html_", as_html)):

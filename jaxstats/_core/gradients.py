@@ -17,7 +17,15 @@ from jaxstats._core.layers import Grouping, PathFilter
 from jaxstats._core.tally import Tally, measure
 
 
-@displayed("global_norm", "min_value", "max_value", "mean_value", "num_parameters", "num_infinite", "num_nan")
+@displayed(
+    "global_norm",
+    "min_value",
+    "max_value",
+    "mean_value",
+    "num_parameters",
+    "num_infinite",
+    "num_nan",
+)
 class GradientStats(NamedTuple):
     """What one pass over a tree found.
 
@@ -80,7 +88,10 @@ class GradientStats(NamedTuple):
 
 
 def blank_stats(shape: tuple[int, ...], dtype: chex.ArrayDType) -> GradientStats:
-    return GradientStats(*(jnp.zeros(shape, dtype) for _ in range(4)), *(zero_words(*shape) for _ in range(3)))
+    return GradientStats(
+        *(jnp.zeros(shape, dtype) for _ in range(4)),
+        *(zero_words(*shape) for _ in range(3)),
+    )
 
 
 @jax.jit
@@ -91,7 +102,9 @@ def _merge(a: GradientStats, b: GradientStats) -> GradientStats:
     finite = jnp.isfinite(norms[0]) & jnp.isfinite(norms[1])
     n, m = a.num_finite.astype(dtype), b.num_finite.astype(dtype)
 
-    def either(x: jax.Array, y: jax.Array, both: Callable[[jax.Array, jax.Array], jax.Array]) -> jax.Array:
+    def either(
+        x: jax.Array, y: jax.Array, both: Callable[[jax.Array, jax.Array], jax.Array]
+    ) -> jax.Array:
         x, y = x.astype(dtype), y.astype(dtype)
         return jnp.where(n == 0, y, jnp.where(m == 0, x, both(x, y)))
 
@@ -116,24 +129,46 @@ def summarize(tally: Tally, factor: chex.Numeric = 1.0) -> GradientStats:
     size, infinite, nan = (tally.counts[..., i, :] for i in range(3))
     finite = subtract_words(size, add_words(infinite, nan))
     n = Count(finite).astype(dtype)
-    high, low = (jnp.where(n > 0, x, 0) for x in (tally.peaks[..., 0], -tally.peaks[..., 1]))
-    total, shrunk = tally.sums[..., kernels.TOTAL], tally.sums[..., kernels.SHRUNK_TOTAL]
+    high, low = (
+        jnp.where(n > 0, x, 0) for x in (tally.peaks[..., 0], -tally.peaks[..., 1])
+    )
+    total, shrunk = (
+        tally.sums[..., kernels.TOTAL],
+        tally.sums[..., kernels.SHRUNK_TOTAL],
+    )
     fits = jnp.isfinite(total)
-    unit = jnp.where(fits, jnp.ones_like(total), 1 / kernels.shrink_and_magnify(dtype)[0])
-    mean = jnp.clip(jnp.where(fits, total, shrunk) / jnp.maximum(n, 1) * unit, low, high)
-    return GradientStats(tally.norm(factor), low * factor, high * factor, mean * factor, finite, infinite, nan)
+    unit = jnp.where(
+        fits, jnp.ones_like(total), 1 / kernels.shrink_and_magnify(dtype)[0]
+    )
+    mean = jnp.clip(
+        jnp.where(fits, total, shrunk) / jnp.maximum(n, 1) * unit, low, high
+    )
+    return GradientStats(
+        tally.norm(factor),
+        low * factor,
+        high * factor,
+        mean * factor,
+        finite,
+        infinite,
+        nan,
+    )
 
 
-def gradient_stats(tree: chex.ArrayTree, *, axis_name: AxisName = None) -> GradientStats:
+def gradient_stats(
+    tree: chex.ArrayTree, *, axis_name: AxisName = None
+) -> GradientStats:
     """Measures the float and complex leaves of `tree` in one pass.
 
     Args:
-      tree: any pytree. Complex elements count by magnitude; other kinds of leaf are ignored.
-      axis_name: inside `shard_map` or `pmap`, the axis or axes that the tree is split on.
-        Where JAX does not track which leaves are split, pass the tree's PartitionSpecs.
+      tree: any pytree. Complex elements count by magnitude; other kinds of leaf are
+        ignored.
+      axis_name: inside `shard_map` or `pmap`, the axis or axes that the tree is split
+        on. Where JAX does not track which leaves are split, pass the tree's
+        PartitionSpecs.
 
     >>> gradient_stats({"w": jnp.array([3.0, -4.0])})
-    GradientStats(global_norm=5, min_value=-4, max_value=3, mean_value=-0.5, num_parameters=2, ...)
+    GradientStats(global_norm=5, min_value=-4, max_value=3, mean_value=-0.5,
+                  num_parameters=2, ...)
     """
     return summarize(measure(tree, axis_name=axis_name)[0])
 
@@ -151,8 +186,8 @@ def layer_stats(
     Args:
       tree: any pytree.
       depth: pools the leaves whose paths share their first `depth` keys.
-      include: keeps only these leaves: a regular expression searched for in paths such as
-        "blocks/0/kernel", or a function of the path.
+      include: keeps only these leaves: a regular expression searched for in paths such
+        as "blocks/0/kernel", or a function of the path.
       stacked: the leaves, chosen in the same way, whose first axis runs over layers.
       axis_name: as in `gradient_stats`.
     """

@@ -64,11 +64,14 @@ class HistoryState(NamedTuple):
     saw_expansion: jax.Array
     saw_excess: jax.Array
     is_spike: jax.Array
-    spike_threshold: jax.Array  # What the last norm was held against; 0 until the window is full.
+    # What the last norm was held against; 0 until the window is full.
+    spike_threshold: jax.Array
 
 
-def _clipping_faults(xp: ModuleType, norm: Any, clipped: Any, cap: Any) -> tuple[Any, Any]:
-    """Whether clipping made a finite norm larger or invalid, and whether it left one above the cap."""
+def _clipping_faults(
+    xp: ModuleType, norm: Any, clipped: Any, cap: Any
+) -> tuple[Any, Any]:
+    """Whether clipping made a norm larger or invalid, or left one above the cap."""
     if clipped is None:
         return False, False
     valid = xp.isfinite(clipped) & (clipped >= 0) & (clipped / _SLACK <= norm)
@@ -97,8 +100,8 @@ def report_of(state: HistoryState) -> HistoryReport:
 class NormHistory:
     """Calls a norm a spike when it is far above the median of the recent ones.
 
-    The window holds finite positive norms, spikes included, so a lasting shift becomes the
-    new normal. Nothing is a spike until the window is full.
+    The window holds finite positive norms, spikes included, so a lasting shift becomes
+    the new normal. Nothing is a spike until the window is full.
 
     Attributes:
       spike_window: how many earlier norms the median covers.
@@ -113,20 +116,39 @@ class NormHistory:
     def __post_init__(self) -> None:
         check_integer("spike_window", self.spike_window, 1, _MAX_WINDOW)
         check_number("spike_multiplier", self.spike_multiplier)
-        check_number("spike_sigmas", self.spike_sigmas, "finite and at least 0", lambda x: 0 <= x < math.inf)
+        check_number(
+            "spike_sigmas",
+            self.spike_sigmas,
+            "finite and at least 0",
+            lambda x: 0 <= x < math.inf,
+        )
 
     @classmethod
-    def adaptive(cls, spike_window: int = 48, spike_multiplier: float = 2.5, spike_sigmas: float = 3.5) -> NormHistory:
-        """A threshold that follows the run's own spread, with `spike_multiplier` as its floor."""
+    def adaptive(
+        cls,
+        spike_window: int = 48,
+        spike_multiplier: float = 2.5,
+        spike_sigmas: float = 3.5,
+    ) -> NormHistory:
+        """Follows the run's own spread, with `spike_multiplier` as a floor."""
         return cls(spike_window, spike_multiplier, spike_sigmas)
 
     def init(self) -> HistoryState:
         return HistoryState(
             recent_norms=jnp.zeros(self.spike_window, jnp.float32),
             mean_norm=zero_sum(),
-            **{name: jnp.zeros((), jnp.int32) for name in ("norms_seen", "non_finite_seen", "spikes_seen")},
-            **{name: jnp.zeros((), jnp.float32) for name in ("lowest_norm", "highest_norm", "spike_threshold")},
-            **{name: jnp.zeros((), bool) for name in ("saw_negative", "saw_expansion", "saw_excess", "is_spike")},
+            **{
+                name: jnp.zeros((), jnp.int32)
+                for name in ("norms_seen", "non_finite_seen", "spikes_seen")
+            },
+            **{
+                name: jnp.zeros((), jnp.float32)
+                for name in ("lowest_norm", "highest_norm", "spike_threshold")
+            },
+            **{
+                name: jnp.zeros((), bool)
+                for name in ("saw_negative", "saw_expansion", "saw_excess", "is_spike")
+            },
         )
 
     def update(
@@ -136,11 +158,12 @@ class NormHistory:
         clipped: chex.Numeric | None = None,
         max_grad_norm: chex.Numeric | None = None,
     ) -> HistoryState:
-        """Takes in one norm and, to check the clipping, the norm after it and its cap."""
+        """Takes in one norm and, to check the clipping, its cap and what it became."""
         if state.recent_norms.shape != (self.spike_window,):
             raise ValueError(
-                f"spike_window is {self.spike_window}, but the state's window has shape {state.recent_norms.shape}. "
-                "Carry a saved state over with jaxstats.adopt(fresh_state, saved_state)."
+                f"spike_window is {self.spike_window}, but the state's window has "
+                f"shape {state.recent_norms.shape}. Carry a saved state over with "
+                "jaxstats.adopt(fresh_state, saved_state)."
             )
         norm = _single("norm", norm)
         clipped = None if clipped is None else _single("clipped", clipped)
@@ -152,7 +175,11 @@ class NormHistory:
         earlier = state.norms_seen - state.non_finite_seen
         expansion, excess = _clipping_faults(jnp, norm, clipped, cap)
         extremes = state.lowest_norm, state.highest_norm
-        widened = select(earlier == 0, (norm, norm), (jnp.minimum(extremes[0], norm), jnp.maximum(extremes[1], norm)))
+        widened = select(
+            earlier == 0,
+            (norm, norm),
+            (jnp.minimum(extremes[0], norm), jnp.maximum(extremes[1], norm)),
+        )
         lowest, highest = select(finite, widened, extremes)
         return HistoryState(
             jnp.where(finite & (norm > 0), jnp.append(window[1:], norm), window),
@@ -173,7 +200,7 @@ class NormHistory:
         return report_of(state)
 
     def thresholds(self, norms: ArrayLike) -> np.ndarray:
-        """Replays a finished series on the host: each norm's threshold, NaN until the window is full.
+        """Each threshold of a finished series, on the host; NaN until the window fills.
 
         >>> NormHistory(spike_window=2).thresholds([1.0, 3.0, 50.0])
         array([nan, nan, 20.])
@@ -183,10 +210,15 @@ class NormHistory:
         start = np.cumsum(enters) - enters - self.spike_window
         if not np.any(start >= 0):
             return np.full(len(norms), np.nan)
-        windows = np.lib.stride_tricks.sliding_window_view(norms[enters], self.spike_window)
+        windows = np.lib.stride_tricks.sliding_window_view(
+            norms[enters], self.spike_window
+        )
         block = 2**22 // self.spike_window  # Sorting copies the windows.
         with np.errstate(over="ignore"):
-            found = [self._threshold(np, windows[i : i + block]) for i in range(0, len(windows), block)]
+            found = [
+                self._threshold(np, windows[i : i + block])
+                for i in range(0, len(windows), block)
+            ]
         return np.where(start >= 0, np.concatenate(found)[np.maximum(start, 0)], np.nan)
 
     def _threshold(self, xp: ModuleType, window: Any) -> Any:
@@ -199,15 +231,24 @@ class NormHistory:
 
         median, multiple = quantile(0.5), float(self.spike_multiplier)
         if self.spike_sigmas:
-            # Only the upper half sets the spread: runs with many near-zero norms have a long lower tail.
+            # Only the upper half sets the spread: runs with many near-zero norms have a
+            # long lower tail.
             ratio = quantile(0.75) / xp.maximum(median, xp.finfo(median.dtype).tiny)
-            multiple = xp.maximum(multiple, ratio ** float(self.spike_sigmas / _UPPER_QUARTILE))
+            multiple = xp.maximum(
+                multiple, ratio ** float(self.spike_sigmas / _UPPER_QUARTILE)
+            )
         return xp.minimum(median * multiple, xp.finfo(median.dtype).max)
 
 
 def _series(name: str, values: ArrayLike) -> np.ndarray:
     series = np.asarray(values, np.float64)
-    require(series.ndim == 1, f"The shape of {name}", series.shape, "(steps,)", "Pass one run at a time.")
+    require(
+        series.ndim == 1,
+        f"The shape of {name}",
+        series.shape,
+        "(steps,)",
+        "Pass one run at a time.",
+    )
     return series
 
 
@@ -220,7 +261,7 @@ def analyze_history(
     spike_multiplier: float = 10.0,
     spike_sigmas: float = 0.0,
 ) -> HistoryReport:
-    """Returns the report of `NormHistory` for a finished series, in float64 on the host.
+    """The report of `NormHistory` for a finished series, in float64 on the host.
 
     `max_grad_norm` is one cap, or one for each step.
 
@@ -230,14 +271,30 @@ def analyze_history(
     norms = _series("norms", norms)
     if clipped is not None:
         clipped = _series("clipped", clipped)
-        require(len(clipped) == len(norms), "The length of clipped", len(clipped), f"that of norms, {len(norms)}")
+        require(
+            len(clipped) == len(norms),
+            "The length of clipped",
+            len(clipped),
+            f"that of norms, {len(norms)}",
+        )
     if max_grad_norm is not None:
-        ok = np.shape(max_grad_norm) in ((), norms.shape) and np.all(np.asarray(max_grad_norm) >= 0)
-        require(ok, "max_grad_norm", max_grad_norm, "a number of at least 0, or one for each norm")
-    thresholds = NormHistory(spike_window, spike_multiplier, spike_sigmas).thresholds(norms)
+        ok = np.shape(max_grad_norm) in ((), norms.shape) and np.all(
+            np.asarray(max_grad_norm) >= 0
+        )
+        require(
+            ok,
+            "max_grad_norm",
+            max_grad_norm,
+            "a number of at least 0, or one for each norm",
+        )
+    thresholds = NormHistory(spike_window, spike_multiplier, spike_sigmas).thresholds(
+        norms
+    )
     finite = norms[np.isfinite(norms)]
     expansion, excess = _clipping_faults(np, norms, clipped, max_grad_norm)
-    low, high = (float(finite.min()), float(finite.max())) if len(finite) else (0.0, 0.0)
+    low, high = (
+        (float(finite.min()), float(finite.max())) if len(finite) else (0.0, 0.0)
+    )
     with np.errstate(over="ignore"):
         mean = float(np.clip(np.sum(finite / max(len(finite), 1)), low, high))
     return HistoryReport(

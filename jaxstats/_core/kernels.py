@@ -23,7 +23,7 @@ Reduction = Callable[[jax.Array, tuple[int, ...]], jax.Array]
 
 
 class Pass(NamedTuple):
-    """Arrays of shape (rows, columns). The CPU's quick pass has fewer sums, and no flaws."""
+    """Arrays of shape (rows, columns). A quick pass has fewer sums, and no flaws."""
 
     sums: jax.Array  # Over the finite elements.
     peaks: jax.Array  # Their maximum and minus their minimum; -inf without any.

@@ -20,7 +20,8 @@ class Rows:
 
     names: tuple[str, ...]
     slices: tuple[int, ...]  # For each measured leaf, how many slices it has.
-    members: tuple[tuple[int, ...], ...]  # For each row, its slices, numbered through all leaves.
+    # For each row, its slices, numbered through all leaves.
+    members: tuple[tuple[int, ...], ...]
 
 
 def _matches(pattern: PathFilter, path: str) -> bool:
@@ -35,7 +36,11 @@ def _join(keys: Sequence[str]) -> str:
 
 def _spell(key: object) -> str:
     """Escapes the separator, so that the key "a/b" and the path a, b stay apart."""
-    return jax.tree_util.keystr((key,), simple=True).replace("\\", "\\\\").replace("/", "\\/")
+    return (
+        jax.tree_util.keystr((key,), simple=True)
+        .replace("\\", "\\\\")
+        .replace("/", "\\/")
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,14 +56,23 @@ class Grouping:
             check_integer("depth", self.depth, 1)
         for name, pattern in (("include", self.include), ("stacked", self.stacked)):
             expected = "a regular expression, or a function of the path"
-            require(pattern is None or isinstance(pattern, str) or callable(pattern), name, pattern, expected)
+            require(
+                pattern is None or isinstance(pattern, str) or callable(pattern),
+                name,
+                pattern,
+                expected,
+            )
             try:
                 re.compile(pattern if isinstance(pattern, str) else "")
             except re.error as error:
                 require(False, name, pattern, expected, f"{str(error).capitalize()}.")
 
     def rows(self, tree: chex.ArrayTree) -> Rows:
-        leaves = [(path, x) for path, x in jax.tree.leaves_with_path(unbox(tree)) if is_measured(x)]
+        leaves = [
+            (path, x)
+            for path, x in jax.tree.leaves_with_path(unbox(tree))
+            if is_measured(x)
+        ]
         self._check_filters([_join([*map(_spell, path)]) for path, _ in leaves])
         groups: dict[tuple[tuple[object, ...], int | None], list[int]] = {}
         slices, start = [], 0
@@ -67,7 +81,10 @@ class Grouping:
             layers: Sequence[int | None] = [None]
             if _matches(self.stacked, name):
                 if not np.ndim(leaf):
-                    raise ValueError(f"stacked={self.stacked!r} matches the scalar {name!r}. Narrow the pattern.")
+                    raise ValueError(
+                        f"stacked={self.stacked!r} matches the scalar {name!r}. Narrow "
+                        "the pattern."
+                    )
                 layers = range(np.shape(leaf)[0])
             if self.include is None or _matches(self.include, name):
                 for i, layer in enumerate(layers):
@@ -84,14 +101,24 @@ class Grouping:
 
     def _check_filters(self, paths: list[str]) -> None:
         for name, pattern in (("include", self.include), ("stacked", self.stacked)):
-            if paths and pattern is not None and not any(_matches(pattern, path) for path in paths):
-                raise ValueError(f"{name}={pattern!r} matches no leaf. The paths begin {paths[:5]}.")
+            if (
+                paths
+                and pattern is not None
+                and not any(_matches(pattern, path) for path in paths)
+            ):
+                raise ValueError(
+                    f"{name}={pattern!r} matches no leaf. The paths begin {paths[:5]}."
+                )
 
 
 def layer_names(
-    tree: chex.ArrayTree, *, depth: int | None = None, include: PathFilter = None, stacked: PathFilter = None
+    tree: chex.ArrayTree,
+    *,
+    depth: int | None = None,
+    include: PathFilter = None,
+    stacked: PathFilter = None,
 ) -> tuple[str, ...]:
-    """Returns the unique names of the rows that `layer_stats` gives with the same options.
+    """The unique names of the rows that `layer_stats` gives with the same options.
 
     >>> layer_names({"head": 1.0, "blocks": {"w": np.ones((2, 3))}}, stacked="blocks")
     ('blocks/w[0]', 'blocks/w[1]', 'head')

@@ -14,14 +14,22 @@ Tree = TypeVar("Tree")
 
 
 def is_measured(leaf: object) -> bool:
-    """Whether a leaf is a real or complex float. All others pass through jaxstats untouched."""
+    """Whether a leaf is a real or complex float. All others pass through untouched."""
     if isinstance(leaf, (float, complex)):
         return True
-    return hasattr(leaf, "shape") and hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.inexact)
+    return (
+        hasattr(leaf, "shape")
+        and hasattr(leaf, "dtype")
+        and jnp.issubdtype(leaf.dtype, jnp.inexact)
+    )
 
 
-def map_measured(fn: Callable[..., chex.Numeric], tree: Tree, *rest: chex.ArrayTree) -> Tree:
-    return jax.tree.map(lambda x, *more: fn(x, *more) if is_measured(x) else x, tree, *rest)
+def map_measured(
+    fn: Callable[..., chex.Numeric], tree: Tree, *rest: chex.ArrayTree
+) -> Tree:
+    return jax.tree.map(
+        lambda x, *more: fn(x, *more) if is_measured(x) else x, tree, *rest
+    )
 
 
 def wide_dtype(leaf: chex.Numeric) -> np.dtype:
@@ -35,36 +43,50 @@ def widen(leaf: chex.Numeric) -> jax.Array:
 
 
 def real_dtype(tree: chex.ArrayTree) -> np.dtype:
-    """The type of a tree's statistics: float64 if any leaf has that precision, else float32."""
-    double = any(jnp.finfo(wide_dtype(x)).bits == 64 for x in jax.tree.leaves(tree) if is_measured(x))
+    """The type of a tree's statistics: float64 if any leaf has it, else float32."""
+    double = any(
+        jnp.finfo(wide_dtype(x)).bits == 64
+        for x in jax.tree.leaves(tree)
+        if is_measured(x)
+    )
     return np.dtype(np.float64 if double else np.float32)
 
 
 def narrow(value: chex.Numeric, dtype: DTypeLike) -> jax.Array:
     """Casts to `dtype`; a finite value that is too large for it saturates."""
     value = jnp.asarray(value)
-    if jnp.issubdtype(value.dtype, jnp.floating) and value.dtype.itemsize > np.dtype(dtype).itemsize:
+    if (
+        jnp.issubdtype(value.dtype, jnp.floating)
+        and value.dtype.itemsize > np.dtype(dtype).itemsize
+    ):
         largest = float(jnp.finfo(dtype).max)
-        value = jnp.where(jnp.isfinite(value), jnp.clip(value, -largest, largest), value)
+        value = jnp.where(
+            jnp.isfinite(value), jnp.clip(value, -largest, largest), value
+        )
     return jnp.asarray(value, dtype)
 
 
 def _is_variable(node: object) -> bool:
-    nnx = sys.modules.get("flax.nnx")  # A tree cannot hold a variable unless NNX is loaded.
+    # A tree cannot hold a variable unless NNX is loaded.
+    nnx = sys.modules.get("flax.nnx")
     return nnx is not None and isinstance(node, nnx.Variable)
 
 
 def unbox(tree: Tree) -> Tree:
-    """Replaces NNX variables, which are live and add a `value` key, by what they hold."""
-    return jax.tree.map(lambda x: x.get_value() if _is_variable(x) else x, tree, is_leaf=_is_variable)
+    """Replaces NNX variables, which are live and add a `value` key, by their arrays."""
+    return jax.tree.map(
+        lambda x: x.get_value() if _is_variable(x) else x, tree, is_leaf=_is_variable
+    )
 
 
 def select(flag: chex.Numeric, new: Tree, old: Tree) -> Tree:
-    """`new` where the scalar `flag` holds and `old` elsewhere, in the types of `old`."""
+    """`new` if the scalar `flag` holds and else `old`, in the types of `old`."""
 
     def choose(new: chex.Numeric, old: chex.Numeric) -> chex.Numeric:
         dtype = getattr(old, "dtype", None)
-        if dtype == jax.dtypes.float0 or not (dtype is not None or isinstance(old, (int, float, complex))):
+        if dtype == jax.dtypes.float0 or not (
+            dtype is not None or isinstance(old, (int, float, complex))
+        ):
             return new
         if dtype is None or getattr(new, "dtype", None) != dtype:
             return jnp.where(flag, jnp.asarray(new, dtype), old)

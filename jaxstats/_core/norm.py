@@ -14,7 +14,14 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxstats._core import accelerator, cpu_kernels, kernels
-from jaxstats._core.axes import Axes, AxisName, all_axes, may_be_partitioned, owned, split_axes
+from jaxstats._core.axes import (
+    Axes,
+    AxisName,
+    all_axes,
+    may_be_partitioned,
+    owned,
+    split_axes,
+)
 from jaxstats._core.leaves import is_measured, narrow, real_dtype
 from jaxstats._core.tally import measure
 
@@ -22,7 +29,9 @@ from jaxstats._core.tally import measure
 def squares_on_cpu(arrays: Sequence[jax.Array], partitioned: bool) -> jax.Array:
     if partitioned:
         return accelerator.sum_of_squares(arrays)
-    return lax.concatenate([cpu_kernels.sum_of_squares(x)[None] for x in arrays], 0).sum()
+    return lax.concatenate(
+        [cpu_kernels.sum_of_squares(x)[None] for x in arrays], 0
+    ).sum()
 
 
 def sum_of_squares(arrays: Sequence[jax.Array], partitioned: bool) -> jax.Array:
@@ -33,7 +42,9 @@ def sum_of_squares(arrays: Sequence[jax.Array], partitioned: bool) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _in_float64(leaves: list[jax.Array], splits: tuple[Axes, ...], axes: Axes, partitioned: bool) -> jax.Array:
+def _in_float64(
+    leaves: list[jax.Array], splits: tuple[Axes, ...], axes: Axes, partitioned: bool
+) -> jax.Array:
     with jax.enable_x64():
         total = jnp.zeros((), jnp.float64)
         filled = [i for i, x in enumerate(leaves) if x.size]

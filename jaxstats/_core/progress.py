@@ -11,8 +11,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstats._core.checks import INT32_MAX, as_scalar, check_integer, check_name, check_number, require
-from jaxstats._core.count import Count, add_words, increment, multiply_words, to_words, zero_words
+from jaxstats._core.checks import (
+    INT32_MAX,
+    as_scalar,
+    check_integer,
+    check_name,
+    check_number,
+    require,
+)
+from jaxstats._core.count import (
+    Count,
+    add_words,
+    increment,
+    multiply_words,
+    to_words,
+    zero_words,
+)
 from jaxstats._core.leaves import narrow
 from jaxstats._core.snapshot import SOURCE_UNITS, TrainingSnapshot, untimed
 from jaxstats._core.summation import add_to_mean, zero_sum
@@ -22,13 +36,21 @@ _Amount = chex.Numeric | Count | None
 
 def _amount(name: str, value: _Amount) -> Any:
     words = to_words(value)
-    require(words.shape == (2,), f"The shape of {name}", words.shape[:-1], "()", "Sum it over the batch first.")
-    require(isinstance(words, jax.Array) or Count(words) >= 0, name, value, "at least 0")
+    require(
+        words.shape == (2,),
+        f"The shape of {name}",
+        words.shape[:-1],
+        "()",
+        "Sum it over the batch first.",
+    )
+    require(
+        isinstance(words, jax.Array) or Count(words) >= 0, name, value, "at least 0"
+    )
     return words
 
 
 def _times_rate(samples: Any, rate: float) -> Any:
-    """Rounds samples x rate, halves up. The rate counts as the fraction that it was written as."""
+    """Rounds samples x rate, halves up, with the rate as the fraction it stands for."""
     exact = Fraction(float(rate)).limit_denominator(10**9)
     if isinstance(samples, np.ndarray):
         return to_words(math.floor(int(Count(samples)) * exact + Fraction(1, 2)))
@@ -36,8 +58,12 @@ def _times_rate(samples: Any, rate: float) -> Any:
     def upper(words: jax.Array) -> jax.Array:
         return to_words(words[1])
 
-    # The fraction in 64 binary places, rounded up so that an exact half cannot fall short.
-    high, low = (multiply_words(samples, to_words(x)) for x in divmod(math.ceil(exact % 1 * 2**64), 2**32))
+    # The fraction in 64 binary places, rounded up so that an exact half cannot fall
+    # short.
+    high, low = (
+        multiply_words(samples, to_words(x))
+        for x in divmod(math.ceil(exact % 1 * 2**64), 2**32)
+    )
     fraction = upper(add_words(add_words(high, upper(low)), to_words(2**31)))
     return add_words(multiply_words(samples, to_words(math.floor(exact))), fraction)
 
@@ -55,9 +81,10 @@ class Progress:
       source_units_per_sample: for example the bytes of text behind a sample's tokens.
       unit, source_unit: their names, for labels.
 
-    >>> progress = Progress(total_steps=4, steps_per_epoch=2, batch_size=8, sequence_length=16)
+    >>> progress = Progress(4, steps_per_epoch=2, batch_size=8, sequence_length=16)
     >>> progress.update(progress.init(), loss=2.5)
-    TrainingSnapshot(step_count=1, total_steps=4, epoch=1, last_loss=2.5, ..., total_units=128, ...)
+    TrainingSnapshot(step_count=1, total_steps=4, epoch=1, last_loss=2.5, ...,
+                     total_units=128, ...)
     """
 
     total_steps: int = 0
@@ -71,27 +98,54 @@ class Progress:
     source_unit: str = "byte"
 
     def __post_init__(self) -> None:
-        for name in ("total_steps", "steps_per_epoch", "initial_step", "sequence_length"):
+        for name in (
+            "total_steps",
+            "steps_per_epoch",
+            "initial_step",
+            "sequence_length",
+        ):
             check_integer(name, getattr(self, name), 0)
         check_integer("batch_size", self.batch_size, 1)
         check_number(
-            "source_units_per_sample", self.source_units_per_sample, "from 0 to 2**31", lambda x: 0 <= x <= 2**31
+            "source_units_per_sample",
+            self.source_units_per_sample,
+            "from 0 to 2**31",
+            lambda x: 0 <= x <= 2**31,
         )
         check_name("unit", self.unit)
         check_name("source_unit", self.source_unit)
         require(
-            np.ndim(self.epoch_steps) == 1, "epoch_steps", self.epoch_steps, "a list", "Did you mean steps_per_epoch?"
+            np.ndim(self.epoch_steps) == 1,
+            "epoch_steps",
+            self.epoch_steps,
+            "a list",
+            "Did you mean steps_per_epoch?",
         )
         for length in self.epoch_steps:
             check_integer("Each of epoch_steps", length, 1)
         object.__setattr__(self, "epoch_steps", tuple(map(int, self.epoch_steps)))
         if total := sum(self.epoch_steps):
             require(total <= INT32_MAX, "The sum of epoch_steps", total, "below 2**31")
-            require(not self.steps_per_epoch, "steps_per_epoch", self.steps_per_epoch, "0 beside epoch_steps")
-            require(self.total_steps in (0, total), "total_steps", self.total_steps, f"0 or sum(epoch_steps), {total}")
+            require(
+                not self.steps_per_epoch,
+                "steps_per_epoch",
+                self.steps_per_epoch,
+                "0 beside epoch_steps",
+            )
+            require(
+                self.total_steps in (0, total),
+                "total_steps",
+                self.total_steps,
+                f"0 or sum(epoch_steps), {total}",
+            )
             object.__setattr__(self, "total_steps", total)
         within = not self.total_steps or self.initial_step <= self.total_steps
-        require(within, "initial_step", self.initial_step, f"at most total_steps={self.total_steps}")
+        require(
+            within,
+            "initial_step",
+            self.initial_step,
+            f"at most total_steps={self.total_steps}",
+        )
 
     def init(self) -> TrainingSnapshot:
         return TrainingSnapshot(
@@ -116,7 +170,7 @@ class Progress:
         units: _Amount = None,
         source_units: _Amount = None,
     ) -> TrainingSnapshot:
-        """Counts one step. Give the step's own amounts where they differ from the settings'."""
+        """Counts one step. Give its own amounts where they differ from the settings."""
         loss = as_scalar("loss", narrow(loss, jnp.float32))
         position = self._position(increment(snapshot.step_count))
         work = self._work(samples, units, source_units)
@@ -135,50 +189,74 @@ class Progress:
             epoch_finite_losses=seen_in_epoch,
             latest_loss=jnp.copy(loss),
             training_loss_mean=add_to_mean(snapshot.training_loss_mean, loss, seen),
-            epoch_loss_mean=add_to_mean(this_epoch(snapshot.epoch_loss_mean), loss, seen_in_epoch),
+            epoch_loss_mean=add_to_mean(
+                this_epoch(snapshot.epoch_loss_mean), loss, seen_in_epoch
+            ),
             work_words=add_words(snapshot.work_words, work),
-            epoch_source_words=add_words(this_epoch(snapshot.epoch_source_words), work[SOURCE_UNITS]),
+            epoch_source_words=add_words(
+                this_epoch(snapshot.epoch_source_words), work[SOURCE_UNITS]
+            ),
             timing=timing._replace(
                 epoch_wall_words=this_epoch(timing.epoch_wall_words),
                 epoch_timed_source_words=this_epoch(timing.epoch_timed_source_words),
             ),
         )
 
-    def _work(self, samples: _Amount, units: _Amount, source_units: _Amount) -> jax.Array:
+    def _work(
+        self, samples: _Amount, units: _Amount, source_units: _Amount
+    ) -> jax.Array:
         samples = _amount("samples", self.batch_size if samples is None else samples)
-        units = multiply_words(samples, to_words(self.sequence_length)) if units is None else _amount("units", units)
+        units = (
+            multiply_words(samples, to_words(self.sequence_length))
+            if units is None
+            else _amount("units", units)
+        )
         if source_units is None:
-            return jnp.stack([samples, units, _times_rate(samples, self.source_units_per_sample)])
+            return jnp.stack(
+                [samples, units, _times_rate(samples, self.source_units_per_sample)]
+            )
         return jnp.stack([samples, units, _amount("source_units", source_units)])
 
     def _position(self, step: jax.Array) -> dict[str, jax.Array]:
-        """Follows from the step and the settings alone, so a restored snapshot takes on new settings."""
-        total, length = int(self.total_steps), self.epoch_steps[-1] if self.epoch_steps else int(self.steps_per_epoch)
+        """From the step and settings alone, so a restored snapshot takes new ones."""
+        total, length = (
+            int(self.total_steps),
+            self.epoch_steps[-1] if self.epoch_steps else int(self.steps_per_epoch),
+        )
         epochs = len(self.epoch_steps) or (-(-total // length) if length else 0)
         epoch: Any = 0
         start: Any = 0
         steps: Any = total
         if length:
             done = jnp.maximum(step - 1, 0)
-            # An unbounded run, or one that goes on past its end, has whole epochs of the same length.
+            # An unbounded run, or one that goes on past its end, has whole epochs of
+            # the same length.
             extra = (done - total) // length
             epoch, start, steps = epochs + extra + 1, total + extra * length, length
             if total:
                 index, first, size = self._planned_epoch(done)
                 planned = (index + 1, first, size)
                 epoch, start, steps = (
-                    jnp.where(done < total, *x) for x in zip(planned, (epoch, start, steps), strict=True)
+                    jnp.where(done < total, *x)
+                    for x in zip(planned, (epoch, start, steps), strict=True)
                 )
             epoch = jnp.where(step > 0, epoch, 0)
         values = (step, total, epoch, epochs, step - start, steps)
-        return {k: jnp.array(v, jnp.int32) for k, v in zip(TrainingSnapshot._fields, values, strict=False)}
+        return {
+            k: jnp.array(v, jnp.int32)
+            for k, v in zip(TrainingSnapshot._fields, values, strict=False)
+        }
 
     def _planned_epoch(self, done: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         """The index, first step and length of the epoch that follows `done` steps."""
         if not self.epoch_steps:
             index = done // self.steps_per_epoch
             first = index * self.steps_per_epoch
-            return index, first, jnp.minimum(self.steps_per_epoch, self.total_steps - first)
+            return (
+                index,
+                first,
+                jnp.minimum(self.steps_per_epoch, self.total_steps - first),
+            )
         firsts = jnp.asarray(np.cumsum([0, *self.epoch_steps[:-1]]), jnp.int32)
         index = jnp.searchsorted(firsts, done, side="right", method="compare_all") - 1
         return index, firsts[index], jnp.asarray(self.epoch_steps, jnp.int32)[index]

@@ -8,7 +8,13 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from jaxstats._core.checks import as_scalar, check_choice, check_integer, check_number, require
+from jaxstats._core.checks import (
+    as_scalar,
+    check_choice,
+    check_integer,
+    check_number,
+    require,
+)
 from jaxstats._core.count import increment
 from jaxstats._core.display import displayed
 from jaxstats._core.leaves import Tree, map_measured, widen
@@ -23,7 +29,7 @@ class ScalerState(NamedTuple):
 
 @displayed("scale", "consecutive_good_steps", "enabled")
 class GradScalerStats(NamedTuple):
-    """The scale for the next step, and the good steps since it last grew or overflowed."""
+    """The scale for the next step, and the good steps since it last moved."""
 
     scale: jax.Array
     consecutive_good_steps: jax.Array
@@ -37,7 +43,7 @@ def multiply(tree: Tree, factor: jax.Array) -> Tree:
 
 @dataclasses.dataclass(frozen=True)
 class GradScaler:
-    """Grows the loss scale while gradients stay finite, and backs off when they overflow.
+    """Grows the loss scale while gradients stay finite, and backs off on overflow.
 
     Attributes:
       init_scale: the first scale.
@@ -63,20 +69,51 @@ class GradScaler:
 
     def __post_init__(self) -> None:
         growth, backoff = self.growth_factor, self.backoff_factor
-        check_number("growth_factor", growth, "above 1", lambda x: 1 < x < math.inf, "Did you mean backoff_factor?")
-        check_number("backoff_factor", backoff, "between 0 and 1", lambda x: 0 < x < 1, "Did you mean growth_factor?")
+        check_number(
+            "growth_factor",
+            growth,
+            "above 1",
+            lambda x: 1 < x < math.inf,
+            "Did you mean backoff_factor?",
+        )
+        check_number(
+            "backoff_factor",
+            backoff,
+            "between 0 and 1",
+            lambda x: 0 < x < 1,
+            "Did you mean growth_factor?",
+        )
         check_integer("growth_interval", self.growth_interval, 1)
         check_integer("hysteresis", self.hysteresis, 1)
         check_choice("enabled", self.enabled, (True, False))
         for name in ("init_scale", "min_scale", "max_scale"):
-            check_number(name, getattr(self, name), "between 2**-126 and 2**126", lambda x: 2**-126 <= x <= 2**126)
-        require(self.min_scale <= self.max_scale, "min_scale", self.min_scale, f"at most max_scale={self.max_scale}")
+            check_number(
+                name,
+                getattr(self, name),
+                "between 2**-126 and 2**126",
+                lambda x: 2**-126 <= x <= 2**126,
+            )
+        require(
+            self.min_scale <= self.max_scale,
+            "min_scale",
+            self.min_scale,
+            f"at most max_scale={self.max_scale}",
+        )
         limits = f"between min_scale={self.min_scale} and max_scale={self.max_scale}"
-        require(self.min_scale <= self.init_scale <= self.max_scale, "init_scale", self.init_scale, limits)
+        require(
+            self.min_scale <= self.init_scale <= self.max_scale,
+            "init_scale",
+            self.init_scale,
+            limits,
+        )
 
     def init(self) -> ScalerState:
         scale = self.init_scale if self.enabled else 1.0
-        return ScalerState(jnp.asarray(scale, jnp.float32), jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32))
+        return ScalerState(
+            jnp.asarray(scale, jnp.float32),
+            jnp.zeros((), jnp.int32),
+            jnp.zeros((), jnp.int32),
+        )
 
     def update(self, state: ScalerState, finite: chex.Numeric) -> ScalerState:
         """Adjusts the scale after a step whose gradients were all `finite`, or not."""
@@ -87,9 +124,17 @@ class GradScaler:
         overflows = increment(state.overflows_since_growth, ~finite)
         grow = streak >= int(self.growth_interval)
         back_off = ~finite & (overflows >= int(self.hysteresis))
-        factor = jnp.where(grow, self.growth_factor, jnp.where(back_off, self.backoff_factor, 1.0))
-        scale = jnp.clip(state.loss_scale * factor.astype(jnp.float32), float(self.min_scale), float(self.max_scale))
-        return ScalerState(scale, jnp.where(grow, 0, streak), jnp.where(grow, 0, overflows))
+        factor = jnp.where(
+            grow, self.growth_factor, jnp.where(back_off, self.backoff_factor, 1.0)
+        )
+        scale = jnp.clip(
+            state.loss_scale * factor.astype(jnp.float32),
+            float(self.min_scale),
+            float(self.max_scale),
+        )
+        return ScalerState(
+            scale, jnp.where(grow, 0, streak), jnp.where(grow, 0, overflows)
+        )
 
     def scale(self, state: ScalerState, loss: Tree) -> Tree:
         """Multiplies the loss by the scale, in float32 or wider."""
@@ -100,5 +145,11 @@ class GradScaler:
         return multiply(grads, 1 / self.stats(state).scale)
 
     def stats(self, state: ScalerState) -> GradScalerStats:
-        scale = jnp.asarray(state.loss_scale) if self.enabled else jnp.ones_like(state.loss_scale)
-        return GradScalerStats(scale, state.good_streak, jnp.full_like(scale, self.enabled, bool))
+        scale = (
+            jnp.asarray(state.loss_scale)
+            if self.enabled
+            else jnp.ones_like(state.loss_scale)
+        )
+        return GradScalerStats(
+            scale, state.good_streak, jnp.full_like(scale, self.enabled, bool)
+        )

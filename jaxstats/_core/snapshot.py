@@ -19,7 +19,8 @@ APART = ("compile", "evaluation", "checkpoint", "other", "downtime")
 class GpuTimingStats(NamedTuple):
     """Device time per step, on any kind of device; all 0 until a step is timed.
 
-    `count` is the number of timed steps. The median and p95 cover the last 1024 timed calls.
+    `count` is the number of timed steps. The median and p95 cover the last 1024 timed
+    calls.
     """
 
     count: Any  # type: ignore[assignment]
@@ -32,7 +33,7 @@ class GpuTimingStats(NamedTuple):
 
 
 class Timing(NamedTuple):
-    """What a `Clock` stamps. Durations are nanoseconds, and only timed work is counted."""
+    """What a `Clock` stamps. Durations are nanoseconds, and only timed work counts."""
 
     timed_steps: Any
     wall_words: Any
@@ -53,11 +54,17 @@ class Timing(NamedTuple):
 
 def untimed() -> Timing:
     shapes = ((), (), (3,), (), (), (len(APART),), ())
-    return Timing._make([jnp.zeros((), jnp.int32), *(zero_words(*s) for s in shapes), jnp.zeros(5, jnp.float32)])
+    return Timing._make(
+        [
+            jnp.zeros((), jnp.int32),
+            *(zero_words(*s) for s in shapes),
+            jnp.zeros(5, jnp.float32),
+        ]
+    )
 
 
 def _where(condition: Any, value: Any, otherwise: Any) -> Any:
-    """Outside a trace this stays on the host, where it neither compiles nor queues behind training."""
+    """Outside a trace this stays on the host, so it neither compiles nor queues."""
     return (
         jnp.where(condition, value, otherwise)
         if is_traced(condition, value)
@@ -75,15 +82,23 @@ def _per(amount: Any, whole: Any) -> Any:
 
 
 @displayed(
-    *("step_count", "total_steps", "epoch", "last_loss", "epoch_mean_loss", "total_samples", "total_units"),
+    *(
+        "step_count",
+        "total_steps",
+        "epoch",
+        "last_loss",
+        "epoch_mean_loss",
+        "total_samples",
+        "total_units",
+    ),
     *("elapsed", "wall_ms_per_step"),
 )
 class TrainingSnapshot(NamedTuple):
     """The state of `Progress`. The reference lists its attributes.
 
-    Steps and epochs count from 1. Epoch figures reset when the next epoch's first step begins,
-    so a snapshot on a boundary holds the finished epoch. Times are seconds, and stand still
-    until a `Clock` stamps the snapshot; a rate over no time is 0.
+    Steps and epochs count from 1. Epoch figures reset when the next epoch's first step
+    begins, so a snapshot on a boundary holds the finished epoch. Times are seconds, and
+    stand still until a `Clock` stamps the snapshot; a rate over no time is 0.
     """
 
     step_count: jax.Array
@@ -112,7 +127,11 @@ class TrainingSnapshot(NamedTuple):
 
     @property
     def last_loss(self) -> Any:
-        return _where((self.num_finite_losses > 0) | (self.num_non_finite_losses > 0), self.latest_loss, np.nan)
+        return _where(
+            (self.num_finite_losses > 0) | (self.num_non_finite_losses > 0),
+            self.latest_loss,
+            np.nan,
+        )
 
     @property
     def training_mean_loss(self) -> Any:
@@ -145,12 +164,18 @@ class TrainingSnapshot(NamedTuple):
 
     @property
     def last_gpu_time(self) -> Any:
-        return _where(self.timing.timed_steps > 0, self.timing.step_ms[..., 4] / 1e3, np.nan)
+        return _where(
+            self.timing.timed_steps > 0, self.timing.step_ms[..., 4] / 1e3, np.nan
+        )
 
     @property
     def gpu_timing_stats(self) -> GpuTimingStats:
         mean = _per(1e3 * _seconds(self.timing.device_words), self.timing.timed_steps)
-        return GpuTimingStats(self.timing.timed_steps, mean, *(self.timing.step_ms[..., i] for i in range(5)))
+        return GpuTimingStats(
+            self.timing.timed_steps,
+            mean,
+            *(self.timing.step_ms[..., i] for i in range(5)),
+        )
 
     @property
     def compile_time(self) -> Any:
@@ -206,14 +231,22 @@ class TrainingSnapshot(NamedTuple):
 
     @property
     def eta(self) -> Any:
-        """Seconds of training left at the mean rate so far; NaN if the run is unbounded or untimed."""
+        """Seconds left at the mean rate so far; NaN if unbounded or untimed."""
         left: Any = self.total_steps - self.step_count
         left = left if is_traced(left) else np.asarray(left)
         known = (self.total_steps > 0) & (self.timing.timed_steps > 0)
-        return _where(self.is_last_step, 0, _where(known, left * self.wall_ms_per_step / 1e3, np.nan))
+        return _where(
+            self.is_last_step,
+            0,
+            _where(known, left * self.wall_ms_per_step / 1e3, np.nan),
+        )
 
-    def model_flops_utilization(self, flops_per_step: float, peak_flops_per_second: float) -> Any:
-        """The share of the devices' combined peak that the model's own FLOPs use, over wall time."""
+    def model_flops_utilization(
+        self, flops_per_step: float, peak_flops_per_second: float
+    ) -> Any:
+        """The model's FLOPs over wall time, as a share of all devices' peak."""
         check_number("flops_per_step", flops_per_step)
         check_number("peak_flops_per_second", peak_flops_per_second)
-        return _per(1e3 * float(flops_per_step / peak_flops_per_second), self.wall_ms_per_step)
+        return _per(
+            1e3 * float(flops_per_step / peak_flops_per_second), self.wall_ms_per_step
+        )

@@ -23,17 +23,18 @@ def rounded(total: jax.Array) -> jax.Array:
 
 
 def add_sums(a: jax.Array, b: jax.Array) -> jax.Array:
-    """Knuth's two-sum, renormalised so that the error term cannot itself grow and round."""
+    """Knuth's two-sum, renormalised so that the error term cannot grow and round."""
     high = a[..., 0] + b[..., 0]
     moved = high - a[..., 0]
     low = (a[..., 0] - (high - moved)) + (b[..., 0] - moved) + (a[..., 1] + b[..., 1])
-    finite = jnp.isfinite(high)  # An infinite total would turn into NaN through its error term.
+    # An infinite total would turn into NaN through its error term.
+    finite = jnp.isfinite(high)
     total = jnp.where(finite, high + low, high)
     return jnp.stack([total, jnp.where(finite, low - (total - high), 0)], -1)
 
 
 def add_to_mean(mean: jax.Array, value: jax.Array, seen: jax.Array) -> jax.Array:
-    """Folds in the `seen`-th value if it is finite. Unlike a sum, a mean cannot overflow."""
+    """Folds in the `seen`-th value if finite. Unlike a sum, a mean cannot overflow."""
     seen = jnp.maximum(seen, 1).astype(jnp.float32)
     change = (value - mean[..., 0] - mean[..., 1]) / seen
     change = jnp.where(jnp.isfinite(change), change, value / seen - mean[..., 0] / seen)

@@ -16,7 +16,15 @@ from jax.typing import DTypeLike
 
 from jaxstats._core import kernels
 from jaxstats._core.accelerator import on_accelerator
-from jaxstats._core.axes import Axes, AxisName, all_axes, check_reduced, may_be_partitioned, owned, split_axes
+from jaxstats._core.axes import (
+    Axes,
+    AxisName,
+    all_axes,
+    check_reduced,
+    may_be_partitioned,
+    owned,
+    split_axes,
+)
 from jaxstats._core.count import sum_words, to_words
 from jaxstats._core.cpu import on_cpu
 from jaxstats._core.layers import Rows
@@ -35,17 +43,31 @@ class Tally(NamedTuple):
     def _root_and_unit(self) -> tuple[jax.Array, jax.Array]:
         squares = self.sums[..., kernels.SQUARES]
         shrink, magnify = kernels.shrink_and_magnify(squares.dtype)
-        cases = [jnp.isinf(squares), squares < float(jnp.finfo(squares.dtype).tiny) * 2**70]
-        rescaled = [self.sums[..., kernels.SHRUNK_SQUARES], self.sums[..., kernels.MAGNIFIED_SQUARES]]
-        unit = jnp.where(cases[0], 1 / shrink, jnp.where(cases[1], 1 / magnify, jnp.ones_like(squares)))
-        return jnp.sqrt(jnp.where(cases[0], rescaled[0], jnp.where(cases[1], rescaled[1], squares))), unit
+        cases = [
+            jnp.isinf(squares),
+            squares < float(jnp.finfo(squares.dtype).tiny) * 2**70,
+        ]
+        rescaled = [
+            self.sums[..., kernels.SHRUNK_SQUARES],
+            self.sums[..., kernels.MAGNIFIED_SQUARES],
+        ]
+        unit = jnp.where(
+            cases[0],
+            1 / shrink,
+            jnp.where(cases[1], 1 / magnify, jnp.ones_like(squares)),
+        )
+        return jnp.sqrt(
+            jnp.where(cases[0], rescaled[0], jnp.where(cases[1], rescaled[1], squares))
+        ), unit
 
     def norm(self, factor: chex.Numeric = 1.0) -> jax.Array:
-        """The norm of the tree times `factor`, which is applied before anything can saturate."""
+        """The norm of the tree times `factor`, applied before it can saturate."""
         root, unit = self._root_and_unit()
         norm = jnp.minimum(root * (unit * factor), jnp.finfo(root.dtype).max)
         found = (self.counts != 0).any(-1)
-        return jnp.where(found[..., 2], jnp.nan, jnp.where(found[..., 1], jnp.inf, norm))
+        return jnp.where(
+            found[..., 2], jnp.nan, jnp.where(found[..., 1], jnp.inf, norm)
+        )
 
 
 def _pieces(x: jax.Array, rows: int) -> list[jax.Array]:
@@ -53,11 +75,15 @@ def _pieces(x: jax.Array, rows: int) -> list[jax.Array]:
     if x.size <= _MAX_PIECE * rows:
         return [x] if x.size else []
     axis = max(range(rows > 1, x.ndim), key=lambda i: x.shape[i])
-    return [piece for half in jnp.split(x, [x.shape[axis] // 2], axis) for piece in _pieces(half, rows)]
+    return [
+        piece
+        for half in jnp.split(x, [x.shape[axis] // 2], axis)
+        for piece in _pieces(half, rows)
+    ]
 
 
 def _merge(tally: Tally, groups: Sequence[Sequence[int]]) -> Tally:
-    """One row for each group of rows. Gathers keep a fixed order of addition; scatters may not."""
+    """One row for each group. Gathers add in a fixed order; scatters may not."""
     index = np.full((len(groups), max([1, *map(len, groups)])), len(tally.sums))
     for row, members in zip(index, groups, strict=True):
         row[: len(members)] = members
@@ -65,7 +91,11 @@ def _merge(tally: Tally, groups: Sequence[Sequence[int]]) -> Tally:
         jnp.concatenate([x, jnp.full((1, *x.shape[1:]), neutral, x.dtype)])[index]
         for x, neutral in zip(tally, (0, -np.inf, 0), strict=True)
     )
-    return Tally(sums.sum(1), peaks.max(1), sum_words(counts, lambda limbs: limbs.sum(1, dtype=jnp.uint32)))
+    return Tally(
+        sums.sum(1),
+        peaks.max(1),
+        sum_words(counts, lambda limbs: limbs.sum(1, dtype=jnp.uint32)),
+    )
 
 
 def _across_devices(tally: Tally, splits: Sequence[Axes], axes: Axes) -> Tally:
@@ -74,11 +104,19 @@ def _across_devices(tally: Tally, splits: Sequence[Axes], axes: Axes) -> Tally:
     return Tally(
         lax.psum(jnp.where(mine[:, None], tally.sums, 0), axes),
         lax.pmax(jnp.where(mine[:, None], tally.peaks, -jnp.inf), axes),
-        sum_words(jnp.where(mine[:, None, None], tally.counts, 0), lambda limbs: lax.psum(limbs, axes)),
+        sum_words(
+            jnp.where(mine[:, None, None], tally.counts, 0),
+            lambda limbs: lax.psum(limbs, axes),
+        ),
     )
 
 
-def run_passes(arrays: Sequence[jax.Array], rows: Sequence[int], dtype: DTypeLike, partitioned: bool) -> kernels.Pass:
+def run_passes(
+    arrays: Sequence[jax.Array],
+    rows: Sequence[int],
+    dtype: DTypeLike,
+    partitioned: bool,
+) -> kernels.Pass:
     """Measures `rows[i]` slices of each `arrays[i]`, none of them empty."""
     return lax.platform_dependent(
         cpu=lambda: on_cpu(arrays, rows, dtype, partitioned),
@@ -88,7 +126,11 @@ def run_passes(arrays: Sequence[jax.Array], rows: Sequence[int], dtype: DTypeLik
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
 def _measure(
-    leaves: list[jax.Array], rows: Rows | None, splits: tuple[Axes, ...], axes: Axes, partitioned: bool
+    leaves: list[jax.Array],
+    rows: Rows | None,
+    splits: tuple[Axes, ...],
+    axes: Axes,
+    partitioned: bool,
 ) -> tuple[Tally, Tally | None]:
     dtype = real_dtype(leaves)
     slices = rows.slices if rows else [1] * len(leaves)
@@ -108,21 +150,33 @@ def _measure(
 
     if arrays:
         sums, peaks, flaws = run_passes(arrays, array_rows, dtype, partitioned)
-        tally = Tally(sums, peaks, jnp.concatenate([to_words(sizes)[:, None], to_words(flaws)], 1))
+        tally = Tally(
+            sums, peaks, jnp.concatenate([to_words(sizes)[:, None], to_words(flaws)], 1)
+        )
         tally = _across_devices(tally, row_splits, axes) if axes else tally
     else:
-        tally = Tally(jnp.zeros((0, 5), dtype), jnp.zeros((0, 2), dtype), jnp.zeros((0, 3, 2), jnp.uint32))
+        tally = Tally(
+            jnp.zeros((0, 5), dtype),
+            jnp.zeros((0, 2), dtype),
+            jnp.zeros((0, 3, 2), jnp.uint32),
+        )
 
     counts = sum_words(tally.counts, lambda limbs: limbs.sum(0, dtype=jnp.uint32))
     total = Tally(tally.sums.sum(0), tally.peaks.max(0, initial=-jnp.inf), counts)
     if rows is None:
         return total, None
-    groups = [[row for i in members for row in rows_of_slice[i]] for members in rows.members]
-    return total, tally if groups == [[i] for i in range(len(sizes))] else _merge(tally, groups)
+    groups = [
+        [row for i in members for row in rows_of_slice[i]] for members in rows.members
+    ]
+    return total, tally if groups == [[i] for i in range(len(sizes))] else _merge(
+        tally, groups
+    )
 
 
-def measure(tree: chex.ArrayTree, rows: Rows | None = None, axis_name: AxisName = None) -> tuple[Tally, Tally | None]:
-    """Returns the detached tally of the whole tree and, from the same pass, that of `rows`."""
+def measure(
+    tree: chex.ArrayTree, rows: Rows | None = None, axis_name: AxisName = None
+) -> tuple[Tally, Tally | None]:
+    """The detached tally of the whole tree and, from the same pass, that of `rows`."""
     leaves = [x for x in jax.tree.leaves(tree) if is_measured(x)]
     check_reduced(leaves)
     splits, axes = split_axes(tree, axis_name), all_axes(axis_name)

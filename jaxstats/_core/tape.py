@@ -19,7 +19,19 @@ Slot = int  # The number of a value in a tape.
 Values = dict[Slot, chex.Numeric]
 
 _ELEMENTWISE = {
-    *("add", "add_any", "sub", "mul", "div", "neg", "abs", "sign", "max", "min", "clamp"),
+    *(
+        "add",
+        "add_any",
+        "sub",
+        "mul",
+        "div",
+        "neg",
+        "abs",
+        "sign",
+        "max",
+        "min",
+        "clamp",
+    ),
     *("square", "sqrt", "rsqrt", "pow", "integer_pow", "exp", "expm1", "log", "log1p"),
     *("eq", "ne", "lt", "le", "gt", "ge", "and", "or", "not", "is_finite", "select_n"),
     *("convert_element_type", "real", "imag", "conj", "copy", "stop_gradient"),
@@ -35,7 +47,7 @@ def _is_elementwise(equation: JaxprEqn) -> bool:
 
 
 def _is_opened(equation: JaxprEqn) -> bool:
-    """Whether this is a `jit` with several results, and no settings that would be lost."""
+    """Whether this is a `jit` with several results, and no settings to lose."""
     if equation.primitive is not primitives.jit_p or len(equation.outvars) < 2:
         return False
     shardings = (*equation.params["in_shardings"], *equation.params["out_shardings"])
@@ -59,8 +71,13 @@ class Operation(NamedTuple):
         operands = [values[slot] for slot in self.inputs]
         scope = source_info_util.current_name_stack() + self.scope
         traceback = self.equation.source_info.traceback
-        with source_info_util.user_context(traceback, name_stack=scope), self.equation.ctx.manager:
-            found = primitive.bind(*operands, **primitive.get_bind_params(self.equation.params))
+        with (
+            source_info_util.user_context(traceback, name_stack=scope),
+            self.equation.ctx.manager,
+        ):
+            found = primitive.bind(
+                *operands, **primitive.get_bind_params(self.equation.params)
+            )
         results = found if primitive.multiple_results else [found]
         return dict(zip(self.outputs, results, strict=True))
 
@@ -87,7 +104,8 @@ class Tape(Generic[Result]):
         program = jax.make_jaxpr(traced_leaves)()
         traced = iter(self._add(program, [], source_info_util.new_name_stack()))
         self.slots: Result = jax.tree.map(
-            lambda leaf: next(traced) if is_traced(leaf) else self._constant(leaf), results[0]
+            lambda leaf: next(traced) if is_traced(leaf) else self._constant(leaf),
+            results[0],
         )
 
     def result(self, values: Values) -> Result:
@@ -98,12 +116,22 @@ class Tape(Generic[Result]):
         self.constants[slot] = value
         return slot
 
-    def _add(self, program: ClosedJaxpr, inputs: Sequence[Slot], scope: source_info_util.NameStack) -> list[Slot]:
+    def _add(
+        self,
+        program: ClosedJaxpr,
+        inputs: Sequence[Slot],
+        scope: source_info_util.NameStack,
+    ) -> list[Slot]:
         slots = dict(zip(program.invars, inputs, strict=True))
-        slots.update(zip(program.constvars, map(self._constant, program.consts), strict=True))
+        slots.update(
+            zip(program.constvars, map(self._constant, program.consts), strict=True)
+        )
 
         def read(atoms: Iterable[Var | Literal]) -> list[Slot]:
-            return [self._constant(x.val) if isinstance(x, Literal) else slots[x] for x in atoms]
+            return [
+                self._constant(x.val) if isinstance(x, Literal) else slots[x]
+                for x in atoms
+            ]
 
         for equation in program.eqns:
             operands = read(equation.invars)
@@ -113,6 +141,8 @@ class Tape(Generic[Result]):
                 outputs = self._add(equation.params["jaxpr"], operands, own_scope)
             else:
                 outputs = [next(self._new_slots) for _ in equation.outvars]
-                self.operations.append(Operation(equation, own_scope, operands, outputs))
+                self.operations.append(
+                    Operation(equation, own_scope, operands, outputs)
+                )
             slots.update(zip(equation.outvars, outputs, strict=True))
         return read(program.outvars)

@@ -12,10 +12,13 @@ _LINGER = 0.1  # Seconds. A batch costs hardly more to write than one record doe
 class Backlog(Generic[Item]):
     """Unlike an executor's, its thread still works while Python exits.
 
-    `handle` gets the waiting items, and returns how many of the first it has dealt with.
+    `handle` gets the waiting items, and returns how many of the first it has dealt
+    with.
     """
 
-    def __init__(self, name: str, limit: int, handle: Callable[[Sequence[Item]], int]) -> None:
+    def __init__(
+        self, name: str, limit: int, handle: Callable[[Sequence[Item]], int]
+    ) -> None:
         self._limit, self._handle = limit, handle
         self._items: deque[Item] = deque()
         self._changed = threading.Condition()
@@ -61,7 +64,9 @@ class Backlog(Generic[Item]):
     def _gather(self) -> bool:
         with self._changed:
             self._changed.wait_for(lambda: self._items or self._is_stopped)
-            self._changed.wait_for(lambda: self._is_urgent() or self._is_stopped, _LINGER)
+            self._changed.wait_for(
+                lambda: self._is_urgent() or self._is_stopped, _LINGER
+            )
             return bool(self._items)
 
     def _take(self) -> None:

@@ -48,11 +48,16 @@ def _is_snapshot(node: Any) -> bool:
 
 
 def _snapshot_in(tree: Any, where: str) -> TrainingSnapshot:
-    found = [x for x in jax.tree.leaves(tree, is_leaf=_is_snapshot) if _is_snapshot(x) and not np.ndim(x.step_count)]
+    found = [
+        x
+        for x in jax.tree.leaves(tree, is_leaf=_is_snapshot)
+        if _is_snapshot(x) and not np.ndim(x.step_count)
+    ]
     if not found or is_traced(found[0].step_count):
         raise ValueError(
-            f"A timed function needs a single, unstacked TrainingSnapshot among its {where}. "
-            "Write clock.time(jax.jit(step)), and keep the snapshot in the carry, outside any vmap."
+            "A timed function needs a single, unstacked TrainingSnapshot among its "
+            f"{where}. Write clock.time(jax.jit(step)), and keep the snapshot in the "
+            "carry, outside any vmap."
         )
     return found[0]
 
@@ -62,14 +67,20 @@ def _is_ready(x: Any) -> bool:
 
 
 def _median_and_p95(values: Sequence[float]) -> np.ndarray:
-    """As `np.percentile`, which would take longer than the rest of a call's bookkeeping."""
-    return np.interp([0.5 * (len(values) - 1), 0.95 * (len(values) - 1)], np.arange(len(values)), np.sort(values))
+    """As `np.percentile`, which would take longer than all the other bookkeeping."""
+    return np.interp(
+        [0.5 * (len(values) - 1), 0.95 * (len(values) - 1)],
+        np.arange(len(values)),
+        np.sort(values),
+    )
 
 
 def _placed_like(value: np.ndarray, old: Any) -> Any:
     """Where `old` was, so that a stamped carry does not compile the step again."""
     if isinstance(old, jax.Array) and old.committed:
-        return jax.make_array_from_callback(old.shape, old.sharding, lambda index: value[index])
+        return jax.make_array_from_callback(
+            old.shape, old.sharding, lambda index: value[index]
+        )
     return jnp.asarray(value) if isinstance(old, jax.Array) else value
 
 
@@ -95,7 +106,8 @@ class Clock:
         self._compilations = _compilations()
         self._compiled = self._compilations.seen
         self._paused = False
-        self._returned: tuple[Any, Any] = None, None  # The last snapshot and its copy: usually the next argument.
+        # The last snapshot and its copy: usually the next argument.
+        self._returned: tuple[Any, Any] = None, None
         # Only the watcher touches these.
         self._latest: TrainingSnapshot | None = None
         self._recent_ms: deque[float] = deque(maxlen=_CALLS_KEPT)
@@ -103,7 +115,7 @@ class Clock:
         self._mark = 0  # All time up to here is accounted for.
 
     def time(self, fn: Callable[P, T]) -> Callable[P, T]:
-        """Wraps a compiled function that takes a snapshot and returns the updated one, in any pytrees."""
+        """Wraps a compiled function that takes and returns a snapshot, in any trees."""
 
         @functools.wraps(fn, updated=())
         def timed(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -116,7 +128,15 @@ class Clock:
             compiled, after = self._has_compiled(), Copy(returned)
             self._returned = returned, after
             if not self._paused:
-                job = functools.partial(self._book_call, before, after, called, ready, compiled, compiled_between)
+                job = functools.partial(
+                    self._book_call,
+                    before,
+                    after,
+                    called,
+                    ready,
+                    compiled,
+                    compiled_between,
+                )
                 self._calls.append(self._watcher.submit(job))
             return result
 
@@ -124,7 +144,9 @@ class Clock:
 
     @contextlib.contextmanager
     def pause(self, reason: str = "other") -> Iterator[None]:
-        """Keeps a block out of the rates, with any steps in it: "evaluation", "checkpoint" or "other".
+        """Keeps a block and its steps out of the rates.
+
+        The `reason` is "evaluation", "checkpoint" or "other".
 
         It waits for the device on the way in and on the way out.
         """
@@ -137,7 +159,8 @@ class Clock:
         try:
             yield
             for array in jax.live_arrays():
-                with contextlib.suppress(RuntimeError):  # Another thread has deleted it.
+                # Another thread has deleted it.
+                with contextlib.suppress(RuntimeError):
                     array.block_until_ready()
         finally:
             self._paused, self._compiled = False, self._compilations.seen - compiled
@@ -148,12 +171,13 @@ class Clock:
     def stamp(self, tree: T) -> T:
         """Returns `tree` with the times filled into its snapshots, stacked ones too.
 
-        It waits for the calls so far, and knows the last 1024. Stamp the carry before you save it.
+        It waits for the calls so far, and knows the last 1024. Stamp the carry before
+        you save it.
         """
         return self._stamper()(tree)
 
     def _stamper(self) -> Callable[[T], T]:
-        """Stamps by the calls so far, so that a logger's thread need not wait for later ones."""
+        """Stamps by the calls so far, so a logger need not wait for later ones."""
         calls = list(self._calls)
 
         def stamp(node: Any) -> Any:
@@ -177,7 +201,9 @@ class Clock:
             self._early_pauses.append((reason, end - start))
             return None
         self._mark += end - start
-        self._latest = self._latest._replace(timing=set_apart(self._latest.timing, reason, end - start))
+        self._latest = self._latest._replace(
+            timing=set_apart(self._latest.timing, reason, end - start)
+        )
         return Call(self._latest, int(self._latest.step_count), end)
 
     def _book_call(
@@ -201,8 +227,15 @@ class Clock:
         if not compiled and (steps := call.last_step - int(before.step_count)) > 0:
             self._recent_ms.append(ms := (ready - start) / steps / 1e6)
             least, most = timing.step_ms[:2] if timing.timed_steps else (ms, ms)
-            step_ms = np.array([min(least, ms), max(most, ms), *_median_and_p95(self._recent_ms), ms])
-            call = call._replace(timed=True, wall=ready - self._mark, device=ready - start, step_ms=step_ms)
+            step_ms = np.array(
+                [min(least, ms), max(most, ms), *_median_and_p95(self._recent_ms), ms]
+            )
+            call = call._replace(
+                timed=True,
+                wall=ready - self._mark,
+                device=ready - start,
+                step_ms=step_ms,
+            )
         self._latest, self._mark = after._replace(timing=call.timing_of(after)), ready
         return call
 
@@ -210,14 +243,22 @@ class Clock:
         latest = self._latest
         if latest is not None and before.step_count == latest.step_count:
             return latest.timing
-        if latest is not None and before.step_count > latest.step_count:  # Steps were made behind our back.
+        # Steps were made behind our back.
+        if latest is not None and before.step_count > latest.step_count:
             timing = Call(latest, int(before.step_count), called).timing_of(before)
-            timing, self._mark = set_apart(timing, "other", max(called - self._mark, 0)), max(called, self._mark)
+            timing, self._mark = (
+                set_apart(timing, "other", max(called - self._mark, 0)),
+                max(called, self._mark),
+            )
             return timing
-        # A new run, or one restored from a checkpoint: the snapshot's own times carry on.
+        # A new run, or one restored from a checkpoint: the snapshot's own times carry
+        # on.
         timing, stamped = before.timing, int(from_words(before.timing.stamped_at_words))
         downtime = called - stamped - sum(length for _, length in self._early_pauses)
-        for kind, length in [*self._early_pauses, ("downtime", max(downtime, 0) if stamped else 0)]:
+        for kind, length in [
+            *self._early_pauses,
+            ("downtime", max(downtime, 0) if stamped else 0),
+        ]:
             timing = set_apart(timing, kind, length)
         self._early_pauses, self._mark = [], max(called, self._mark)
         return timing

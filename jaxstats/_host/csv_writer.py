@@ -45,14 +45,19 @@ class CsvWriter:
         draft = self._path.with_name(f"{self._path.name}.new")
         with self._path.open(newline="", encoding="utf-8-sig") as source:
             if next(csv.reader(source), [STEP])[:1] != [STEP]:
-                raise ValueError(f"{self._path} does not begin with a {STEP!r} column. Write to another file.")
+                raise ValueError(
+                    f"{self._path} does not begin with a {STEP!r} column. Write to "
+                    "another file."
+                )
             source.seek(0)
             # A line without its end was torn, perhaps in the middle of a number.
             rows = csv.reader(line for line in source if line.endswith(("\r", "\n")))
             self._header = list(dict.fromkeys([*next(rows, [STEP]), *names]))
             with draft.open("w", newline="", encoding="utf-8") as target:
                 csv.writer(target).writerow(self._header)
-                csv.writer(target).writerows(row + [""] * (len(self._header) - len(row)) for row in rows)
+                csv.writer(target).writerows(
+                    row + [""] * (len(self._header) - len(row)) for row in rows
+                )
         draft.replace(self._path)
         return self._path.open("a", newline="", encoding="utf-8")
 

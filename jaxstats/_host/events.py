@@ -12,7 +12,7 @@ from jaxstats._host.key_choice import KeyChoice, Patterns, Scalars
 
 
 def _libraries() -> tuple[Any, Any]:
-    """TensorBoard's own checksum is pure Python, and slower than all the rest of logging."""
+    """TensorBoard's own checksum is pure Python, and slower than all the rest."""
     crc32c = import_extra("google_crc32c", "tensorboard").value
 
     def checksum(data: bytes) -> bytes:
@@ -35,7 +35,10 @@ def read_events(path: pathlib.Path) -> Iterator[Any]:
                 if checksum(data) == tail:
                     yield protos.Event.FromString(data)
                     continue
-            raise ValueError(f"{path}: a checksum fails before byte {file.tell()}. The file is damaged.")
+            raise ValueError(
+                f"{path}: a checksum fails before byte {file.tell()}. The file is "
+                "damaged."
+            )
 
 
 class TensorBoardWriter:
@@ -47,7 +50,9 @@ class TensorBoardWriter:
         default, everything. A pattern matches a key, or its end after a "/".
     """
 
-    def __init__(self, directory: str | os.PathLike[str], *, keys: Patterns = None) -> None:
+    def __init__(
+        self, directory: str | os.PathLike[str], *, keys: Patterns = None
+    ) -> None:
         self._protos, self._checksum = _libraries()
         self._directory = pathlib.Path(directory)
         self._key_choice = KeyChoice(keys)
@@ -83,11 +88,17 @@ class TensorBoardWriter:
     def _open(self) -> None:
         self._directory.mkdir(parents=True, exist_ok=True)
         # TensorBoard reads files in the order of their names.
-        self._file = (self._directory / f"events.out.tfevents.{time.time():.6f}.jaxstats").open("xb")
+        self._file = (
+            self._directory / f"events.out.tfevents.{time.time():.6f}.jaxstats"
+        ).open("xb")
         self._write(self._protos.Event(file_version="brain.Event:2"))
 
     def _restart(self, first_step: int) -> None:
-        self._write(self._protos.Event(step=first_step, session_log={"status": self._protos.SessionLog.START}))
+        self._write(
+            self._protos.Event(
+                step=first_step, session_log={"status": self._protos.SessionLog.START}
+            )
+        )
         for step, scalars in self._unannounced or ():
             if step >= first_step:
                 self._write_scalars(step, scalars)

@@ -9,5 +9,6 @@ def import_extra(module: str, extra: str) -> Any:
         return importlib.import_module(module)
     except ImportError as error:
         raise ImportError(
-            f'This needs {module}, from the {extra} extra. In your copy of jaxstats, run: pip install ".[{extra}]"'
+            f"This needs {module}, from the {extra} extra. "
+            f'In your copy of jaxstats, run: pip install ".[{extra}]"'
         ) from error

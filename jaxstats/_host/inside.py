@@ -34,21 +34,30 @@ def _is_regular(step: jax.Array, guard: Telemetry | None, every: int) -> jax.Arr
 
 
 def _is_due(record: Record, step: Step, every: int, repeated: np.ndarray) -> jax.Array:
-    nodes = jax.tree.leaves(record, is_leaf=lambda x: isinstance(x, (TrainingSnapshot, Telemetry)))
+    nodes = jax.tree.leaves(
+        record, is_leaf=lambda x: isinstance(x, (TrainingSnapshot, Telemetry))
+    )
     snapshots = [x for x in nodes if isinstance(x, TrainingSnapshot)]
     guards = [x for x in nodes if isinstance(x, Telemetry)]
     if step is None and isinstance(record, Mapping):
         step = record.get("step")
     if step is None and not snapshots and not guards:
-        raise ValueError("log_inside found no step. Pass step=, or log a snapshot or telemetry.")
+        raise ValueError(
+            "log_inside found no step. Pass step=, or log a snapshot or telemetry."
+        )
     step = jnp.asarray((snapshots or guards)[0].step_count if step is None else step)
 
-    flags = [_is_regular(step, guards[0] if guards else None, every), step[..., None] == repeated]
+    flags = [
+        _is_regular(step, guards[0] if guards else None, every),
+        step[..., None] == repeated,
+    ]
     flags += [x.is_epoch_boundary | x.is_last_step for x in snapshots]
     flags += [is_skipped(x.outcome) for x in guards]
     flags += [x.is_spike for x in guards if x.is_spike is not None]
     watched = [x for x in nodes if isinstance(x, jax.Array)]
-    watched += [x.last_loss for x in snapshots] + [x.gradients.global_norm for x in guards]
+    watched += [x.last_loss for x in snapshots] + [
+        x.gradients.global_norm for x in guards
+    ]
     flags += [~jnp.isfinite(x) for x in watched]
     return jnp.stack([replicated(flag).any() for flag in flags]).any()
 
@@ -60,7 +69,11 @@ def due_steps(every: int, earlier_steps: np.ndarray) -> IsDue:
     The first of them that it meets then supersedes the rest.
     """
     repeated = earlier_steps[(earlier_steps % every != 0) & (earlier_steps < 2**31)]
-    return functools.partial(_is_due, every=every, repeated=np.unique(repeated[-_MAX_REPEATED:]).astype(np.int32))
+    return functools.partial(
+        _is_due,
+        every=every,
+        repeated=np.unique(repeated[-_MAX_REPEATED:]).astype(np.int32),
+    )
 
 
 def _from_one_device(callback: Emit, is_due: IsDue) -> Emit:
@@ -83,16 +96,20 @@ def _from_one_device(callback: Emit, is_due: IsDue) -> Emit:
 
 
 def _on_every_process(emit: Emit, record: Record, step: Step) -> None:
-    """Outside `shard_map`, only the process of the mesh's first device would call back."""
+    """Outside `shard_map`, only the process of the first device would call back."""
     meshes = [jax.typeof(x).sharding.mesh for x in jax.tree.leaves((record, step))]
     mesh = max(meshes, key=lambda mesh: mesh.size)
     if jax.process_count() > 1 and mesh.size > 1 and not mesh.manual_axes:
-        emit = jax.shard_map(emit, mesh=mesh, in_specs=PartitionSpec(), out_specs=None, check_vma=False)
+        emit = jax.shard_map(
+            emit, mesh=mesh, in_specs=PartitionSpec(), out_specs=None, check_vma=False
+        )
         record, step = jax.tree.map(replicated, (record, step))
     emit(record, step)
 
 
-def call_back(callback: Emit, record: Record, step: Step, is_due: IsDue, vmaps: int) -> None:
+def call_back(
+    callback: Emit, record: Record, step: Step, is_due: IsDue, vmaps: int
+) -> None:
     """Under `vmap`, one call takes all runs, so that the `cond` stays one."""
     once = _from_one_device(callback, is_due)
 
@@ -104,18 +121,27 @@ def call_back(callback: Emit, record: Record, step: Step, is_due: IsDue, vmaps: 
         @emit.def_vmap
         def _(size: int, batched: list[Record], *args: Record) -> tuple[None, None]:
             if depth >= vmaps:
-                raise ValueError("log_inside is under a vmap that it has no name for. Pass axes=('seed',) or the like.")
-            stacked = jax.tree.map(lambda x, has: x if has else lax.broadcast(x, (size,)), list(args), list(batched))
+                raise ValueError(
+                    "log_inside is under a vmap that it has no name for. Pass "
+                    "axes=('seed',) or the like."
+                )
+            stacked = jax.tree.map(
+                lambda x, has: x if has else lax.broadcast(x, (size,)),
+                list(args),
+                list(batched),
+            )
             at_depth(depth + 1)(*stacked)
             return None, None
 
         return emit
 
-    record, step = jax.tree.map(lambda x: lax.stop_gradient(jnp.asarray(x)), (record, step))
+    record, step = jax.tree.map(
+        lambda x: lax.stop_gradient(jnp.asarray(x)), (record, step)
+    )
     if axes := set().union(*map(varying, jax.tree.leaves(record))):
         warnings.warn(
-            f"This record differs along {sorted(map(str, axes))}, and log_inside keeps one device's. "
-            "Reduce it first, for example with lax.pmean.",
+            f"This record differs along {sorted(map(str, axes))}, and log_inside "
+            "keeps one device's. Reduce it first, for example with lax.pmean.",
             stacklevel=3,
         )
     at_depth(0)(record, step)

@@ -11,17 +11,25 @@ Scalars = Mapping[str, float]
 
 
 def _compiled(pattern: str) -> re.Pattern[str]:
-    return re.compile("(.*/)?" + ".*".join(map(re.escape, pattern.split("*"))), re.DOTALL)
+    return re.compile(
+        "(.*/)?" + ".*".join(map(re.escape, pattern.split("*"))), re.DOTALL
+    )
 
 
 class KeyChoice:
-    """A pattern matches a key, or its end after a "/". `*` is any text; `!` excludes."""
+    """A pattern matches a key, or its end after "/". `*` is any text; `!` excludes."""
 
     def __init__(self, patterns: Patterns) -> None:
         given = ["*"] if patterns is None else patterns
-        given = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+        given = (
+            list(given)
+            if isinstance(given, Iterable) and not isinstance(given, str)
+            else [given]
+        )
         ok = given and all(isinstance(x, str) for x in given)
-        require(ok, "keys", patterns, "patterns such as ['loss', 'grads/*', '!layers/*']")
+        require(
+            ok, "keys", patterns, "patterns such as ['loss', 'grads/*', '!layers/*']"
+        )
         self._wanted = {x: _compiled(x) for x in given if not x.startswith("!")}
         self._unwanted = [_compiled(x[1:]) for x in given if x.startswith("!")]
         self._unused = set(self._wanted)
@@ -32,7 +40,9 @@ class KeyChoice:
             matching = {name for name, x in self._wanted.items() if x.fullmatch(key)}
             self._unused -= matching
             is_wanted = bool(matching) or not self._wanted
-            self._verdicts[key] = is_wanted and not any(x.fullmatch(key) for x in self._unwanted)
+            self._verdicts[key] = is_wanted and not any(
+                x.fullmatch(key) for x in self._unwanted
+            )
         return self._verdicts[key]
 
     def among(self, scalars: Scalars) -> dict[str, float]:
@@ -41,4 +51,8 @@ class KeyChoice:
     def warn_of_unused(self) -> None:
         if self._verdicts and self._unused:
             unused, self._unused = sorted(self._unused), set()
-            warnings.warn(f"No logged key matched {unused}. list(jaxstats.load(directory)) has them all.", stacklevel=3)
+            warnings.warn(
+                f"No logged key matched {unused}. list(jaxstats.load(directory)) has "
+                "them all.",
+                stacklevel=3,
+            )

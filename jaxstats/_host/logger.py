@@ -35,7 +35,8 @@ class RunLogger:
     """Writes records to a run directory, and to other writers, from threads of its own.
 
     Opening a directory that holds a run resumes it. Among several processes, only
-    process 0 writes. A failure to write is raised by the next `log`, `flush` or `close`.
+    process 0 writes. A failure to write is raised by the next `log`, `flush` or
+    `close`.
 
     Args:
       directory: where the run is stored.
@@ -64,7 +65,9 @@ class RunLogger:
         self._writers, self._clock = list(writers), clock
         for writer in self._writers:
             ok = hasattr(writer, "write_scalars") and not isinstance(writer, type)
-            require(ok, "A writer", writer, "an instance with write_scalars(step, scalars)")
+            require(
+                ok, "A writer", writer, "an instance with write_scalars(step, scalars)"
+            )
         self._row_names = RowNames(layer_names)
         own, config = by_id(definitions), as_json("config", config)
         self._outer_error = sys.exception()
@@ -76,27 +79,47 @@ class RunLogger:
             self._pipeline = Pipeline(Outputs(store, self._writers), self._row_names)
             self._finalizer = weakref.finalize(self, self._pipeline.close_forgotten)
 
-    def log(self, record: object, *, step: Steps = None, axes: Sequence[str] | None = None, every: int = 1) -> None:
+    def log(
+        self,
+        record: object,
+        *,
+        step: Steps = None,
+        axes: Sequence[str] | None = None,
+        every: int = 1,
+    ) -> None:
         """Queues one step or a scanned chunk. It waits only if 64 calls are unwritten.
 
         Args:
           record: anything that `scalars` flattens.
           step: one integer, or one for each step of a chunk. By default, the record's.
-          axes: for vmapped runs, the names of all axes in order, as in ("seed", "step").
+          axes: for vmapped runs, the names of all axes in order, as in ("seed",
+            "step").
           every: keeps only every n-th step, and all skips, spikes, NaNs, infinities and
             ends of epochs.
         """
         check_integer("every", every, 1)
         if is_traced(record, step):
-            raise TypeError("log runs on the host. Return the record from the compiled function, or use log_inside.")
-        axes = (axes,) if isinstance(axes, str) else None if axes is None else tuple(axes)
+            raise TypeError(
+                "log runs on the host. Return the record from the compiled function, "
+                "or use log_inside."
+            )
+        axes = (
+            (axes,) if isinstance(axes, str) else None if axes is None else tuple(axes)
+        )
         entry = self._entry(record, step, axes)._replace(every=every)
         if self._clock:
             entry = entry._replace(stamp=self._clock._stamper())
         if self._pipeline:
             self._pipeline.add_from_host(entry)
 
-    def log_inside(self, record: object, *, every: int, step: Steps = None, axes: Sequence[str] = ()) -> None:
+    def log_inside(
+        self,
+        record: object,
+        *,
+        every: int,
+        step: Steps = None,
+        axes: Sequence[str] = (),
+    ) -> None:
         """Logs from inside `jit` or `scan`, on the steps that `log` keeps for `every`.
 
         This adds a host callback to the program. `axes` names the vmaps around the
@@ -106,19 +129,26 @@ class RunLogger:
         zeros, zero_step = jax.tree.map(_zeros_like, (record, step))
         self._entry(zeros, zero_step, axes=())  # Raises if the shapes do not fit.
         callback = functools.partial(self._log_fetched, axes=tuple(axes))
-        call_back(callback, record, step, due_steps(every, self._earlier_steps), len(axes))
+        call_back(
+            callback, record, step, due_steps(every, self._earlier_steps), len(axes)
+        )
 
     def log_incidents(self, incidents: Iterable[Incident]) -> None:
         """Stores what `FlightRecorder.incidents` gives, for the report."""
         self._check_open()
         incidents = list(incidents)
         for incident in incidents:
-            require(isinstance(incident, Incident), "An incident", type(incident), "from recorder.incidents(state)")
+            require(
+                isinstance(incident, Incident),
+                "An incident",
+                type(incident),
+                "from recorder.incidents(state)",
+            )
         if self._pipeline:
             self._pipeline.outputs.write_incidents(incidents)
 
     def rewind(self, step: int) -> None:
-        """Abandons all that was logged after `step`, as when you restore its checkpoint.
+        """Abandons all that was logged after `step`, as on restoring its checkpoint.
 
         The abandoned steps stay on disk, and `run.abandoned` has them.
         """
@@ -156,7 +186,9 @@ class RunLogger:
         finally:
             self._is_closed, cause = True, described(error)
             with contextlib.ExitStack() as stack:  # Whatever fails, the rest is closed.
-                stack.callback(close_writers, self._writers, has_failed=cause is not None)
+                stack.callback(
+                    close_writers, self._writers, has_failed=cause is not None
+                )
                 if self._pipeline and self._finalizer.detach():
                     self._pipeline.close(cause)
 
@@ -169,12 +201,18 @@ class RunLogger:
 
     def _check_open(self) -> None:
         if self._is_closed:
-            raise RuntimeError("This RunLogger is closed. Open a new one on the same directory to go on.")
+            raise RuntimeError(
+                "This RunLogger is closed. Open a new one on the same directory to go "
+                "on."
+            )
 
     def _entry(self, record: object, step: Steps, axes: Axes) -> Entry:
         self._check_open()
-        copy = Copy((record, np.asarray(step) if isinstance(step, (range, list)) else step))
-        is_one_step(copy.layout, axes, self._row_names)  # Raises if the shapes do not fit.
+        copy = Copy(
+            (record, np.asarray(step) if isinstance(step, (range, list)) else step)
+        )
+        # Raises if the shapes do not fit.
+        is_one_step(copy.layout, axes, self._row_names)
         return Entry(copy, axes)
 
     def _log_fetched(self, record: object, step: Steps, axes: Axes) -> None:

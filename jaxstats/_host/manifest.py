@@ -33,7 +33,9 @@ class Manifest:
         return next(reversed(self.configs.values()), None)
 
     def save(self, directory: pathlib.Path) -> None:
-        save_json(directory / MANIFEST, {"format_version": FORMAT_VERSION, **vars(self)})
+        save_json(
+            directory / MANIFEST, {"format_version": FORMAT_VERSION, **vars(self)}
+        )
 
 
 def read_manifest(directory: pathlib.Path) -> Manifest | None:
@@ -45,7 +47,9 @@ def read_manifest(directory: pathlib.Path) -> Manifest | None:
         if version <= FORMAT_VERSION:
             empty = vars(Manifest())
             fields = {name: saved.get(name, x) for name, x in empty.items()}
-            if all(isinstance(fields[name], dict) for name, x in empty.items() if x == {}):
+            if all(
+                isinstance(fields[name], dict) for name, x in empty.items() if x == {}
+            ):
                 return Manifest(**fields)
             return None
     except FileNotFoundError:
@@ -53,23 +57,42 @@ def read_manifest(directory: pathlib.Path) -> Manifest | None:
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         if segments(directory):
             return None
-        raise ValueError(f"{path}: not the manifest of a jaxstats run ({error!r}). Use another directory.") from None
-    raise ValueError(f"{path}: format version {version} is newer than {FORMAT_VERSION}. Upgrade jaxstats to open it.")
+        raise ValueError(
+            f"{path}: not the manifest of a jaxstats run ({error!r}). Use another "
+            "directory."
+        ) from None
+    raise ValueError(
+        f"{path}: format version {version} is newer than {FORMAT_VERSION}. Upgrade "
+        "jaxstats to open it."
+    )
 
 
 def segments(directory: pathlib.Path) -> dict[int, pathlib.Path]:
     """The record files, by the number of their segment."""
-    numbers = {path: path.stem.removeprefix("records-") for path in directory.glob("records-*.jsonl")}
-    return dict(sorted((int(number), path) for path, number in numbers.items() if number.isdecimal()))
+    numbers = {
+        path: path.stem.removeprefix("records-")
+        for path in directory.glob("records-*.jsonl")
+    }
+    return dict(
+        sorted(
+            (int(number), path)
+            for path, number in numbers.items()
+            if number.isdecimal()
+        )
+    )
 
 
 def strict(value: Json) -> Json:
-    """Spells NaN and the infinities as strings, which strict JSON has no numbers for."""
+    """Spells NaN and the infinities as strings, since strict JSON lacks them."""
     if isinstance(value, dict):
         return {key: strict(x) for key, x in value.items()}
     if isinstance(value, (list, tuple)):
         return [strict(x) for x in value]
-    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
+    return (
+        json.dumps(value)
+        if isinstance(value, float) and not math.isfinite(value)
+        else value
+    )
 
 
 def as_json(name: str, value: object) -> Json:
@@ -82,7 +105,9 @@ def as_json(name: str, value: object) -> Json:
             return os.fspath(x)
         if hasattr(x, "tolist") and not isinstance(x, type):
             return x.tolist()
-        raise TypeError(f"{name} holds {x!r}, which is not JSON. Pass str() of it, or a dict.")
+        raise TypeError(
+            f"{name} holds {x!r}, which is not JSON. Pass str() of it, or a dict."
+        )
 
     return strict(json.loads(json.dumps(value, default=plain)))
 

@@ -18,9 +18,9 @@ from jaxstats._host.stream import Stream
 from jaxstats._optim.incident import Incident
 
 _GOES_BACK = (
-    "Step {} is logged after step {}, with the same keys. Where a step comes twice, the "
-    "later value wins, and the earlier is in run.abandoned. Log a step that only rises, "
-    "or call logger.rewind(step) after restoring an earlier state."
+    "Step {} is logged after step {}, with the same keys. Where a step comes twice, "
+    "the later value wins, and the earlier is in run.abandoned. Log a step that only "
+    "rises, or call logger.rewind(step) after restoring an earlier state."
 )
 _EVERYTHING = KeyChoice(None)
 
@@ -35,7 +35,9 @@ class Writer(Protocol):
 def _chosen(
     choice: KeyChoice, prefix: str, names: tuple[str, ...], columns: tuple[str, ...]
 ) -> list[tuple[str, str, int]]:
-    return [entry for entry in vector_keys(prefix, names, columns) if entry[0] in choice]
+    return [
+        entry for entry in vector_keys(prefix, names, columns) if entry[0] in choice
+    ]
 
 
 def _feed(writer: Writer, rows: Rows) -> None:
@@ -45,7 +47,9 @@ def _feed(writer: Writer, rows: Rows) -> None:
         for key, name, row in _chosen(choice, prefix, names, tuple(columns)):
             chosen[key] = columns[name][..., row]
     lists = {
-        f"{member_label(list(rows.axes), index)}/{key}" if index else key: x[:, *index].tolist()
+        f"{member_label(list(rows.axes), index)}/{key}" if index else key: x[
+            :, *index
+        ].tolist()
         for index in np.ndindex(*rows.axes.values())
         for key, x in chosen.items()
     }
@@ -53,7 +57,9 @@ def _feed(writer: Writer, rows: Rows) -> None:
         writer.write_scalars(step, dict(zip(lists, values, strict=True)))
 
 
-def _queue_calls(stack: contextlib.ExitStack, writers: Sequence[Writer], method: str, *args: object) -> None:
+def _queue_calls(
+    stack: contextlib.ExitStack, writers: Sequence[Writer], method: str, *args: object
+) -> None:
     """One writer's failure does not cost the others their calls."""
     for writer in reversed(writers):
         if hasattr(writer, method):

@@ -32,7 +32,9 @@ class Entry(NamedTuple):
 
 
 def _arranged(record: object, step: Steps, axes: Axes, row_names: RowNames) -> Rows:
-    return arrange(flatten(record, row_names), None if step is None else np.asarray(step), axes)
+    return arrange(
+        flatten(record, row_names), None if step is None else np.asarray(step), axes
+    )
 
 
 @functools.lru_cache(256)
@@ -62,8 +64,14 @@ class Pipeline:
         self._failure: BaseException | None = None
         self._has_warned = False
         self._old_error = getattr(sys, "last_value", None)
-        self._from_host = Backlog("jaxstats-logger", _QUEUE, functools.partial(self._handle, source="host"))
-        self._from_device = Backlog("jaxstats-callbacks", _QUEUE, functools.partial(self._handle, source="device"))
+        self._from_host = Backlog(
+            "jaxstats-logger", _QUEUE, functools.partial(self._handle, source="host")
+        )
+        self._from_device = Backlog(
+            "jaxstats-callbacks",
+            _QUEUE,
+            functools.partial(self._handle, source="device"),
+        )
 
     def add_from_host(self, entry: Entry) -> None:
         self._from_host.add(entry)
@@ -74,7 +82,9 @@ class Pipeline:
         # Raising here would end the training, and `flush` may be hours away.
         if self._failure and not self._has_warned:
             self._has_warned = True
-            warnings.warn(f"A record was not written. {described(self._failure)}", stacklevel=1)
+            warnings.warn(
+                f"A record was not written. {described(self._failure)}", stacklevel=1
+            )
 
     def flush(self) -> None:
         self._from_host.wait()
@@ -90,12 +100,17 @@ class Pipeline:
         self._stop()
         uncaught = getattr(sys, "last_value", None)
         try:
-            self.close(described(self._failure if uncaught is self._old_error else uncaught))
+            self.close(
+                described(self._failure if uncaught is self._old_error else uncaught)
+            )
         except OSError as error:
             self._failure = self._failure or error
         if self._failure:
             message = f"the log in {self.outputs.store.directory} is incomplete."
-            print(printable(f"jaxstats: {message} {described(self._failure)}"), file=sys.stderr)
+            print(
+                printable(f"jaxstats: {message} {described(self._failure)}"),
+                file=sys.stderr,
+            )
 
     def _stop(self) -> None:
         self._from_host.stop()
@@ -126,7 +141,11 @@ class Pipeline:
 
         def is_alike(entry: Entry) -> bool:
             same_options = (entry.axes, entry.every) == (first.axes, first.every)
-            return same_options and entry.copy.layout == first.copy.layout and entry.copy.is_ready()
+            return (
+                same_options
+                and entry.copy.layout == first.copy.layout
+                and entry.copy.is_ready()
+            )
 
         if not is_one_step(first.copy.layout, first.axes, self._row_names):
             return [first]
@@ -136,6 +155,10 @@ class Pipeline:
         last = batch[-1]
         if len(batch) == 1:
             record, step = last.copy.tree
-            return [with_shared_steps(_arranged(last.stamp(record), step, last.axes, self._row_names))]
+            return [
+                with_shared_steps(
+                    _arranged(last.stamp(record), step, last.axes, self._row_names)
+                )
+            ]
         record, step = Copy.stack([entry.copy for entry in batch])
         return rising_parts(_arranged(last.stamp(record), step, None, self._row_names))

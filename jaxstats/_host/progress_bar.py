@@ -22,8 +22,9 @@ _FIGURES = {
 class ProgressBar:
     """Shows epoch, step, loss, gradient norm, loss scale, skips, rate and ETA.
 
-    In a terminal or notebook it is a tqdm bar. When the output is piped, it prints a plain
-    line at most every `interval` seconds, and one at the end. Of vmapped runs it shows the first.
+    In a terminal or notebook it is a tqdm bar. When the output is piped, it prints a
+    plain line at most every `interval` seconds, and one at the end. Of vmapped runs it
+    shows the first.
     """
 
     def __init__(self, file: TextIO | None = None, *, interval: float = 5.0) -> None:
@@ -58,22 +59,39 @@ class ProgressBar:
             self._bar.close()
 
     def _find(self, *ends: str) -> Any:
-        return next((x for end in ends for key, x in self._scalars.items() if f"/{key}".endswith(end)), None)
+        return next(
+            (
+                x
+                for end in ends
+                for key, x in self._scalars.items()
+                if f"/{key}".endswith(end)
+            ),
+            None,
+        )
 
     def _line(self, total: int | None, now: float) -> str:
-        epoch, epochs = self._find("/progress/epoch"), self._find("/progress/total_epochs")
+        epoch, epochs = (
+            self._find("/progress/epoch"),
+            self._find("/progress/total_epochs"),
+        )
         parts = [f"epoch {epoch}" + (f"/{epochs}" if epochs else "")] if epoch else []
         parts.append(f"step {self._step}" + (f"/{total}" if total else ""))
         for name, (*ends, form) in _FIGURES.items():
             if (value := self._find(*ends)) is not None:
                 parts.append(f"{name} {value:{form}}")
         seconds = (self._find("/time/wall_ms_per_step") or 0) / 1e3
-        if not seconds and self._first and self._step > self._first[0]:  # No clock: go by when records arrive.
+        # No clock: go by when records arrive.
+        if not seconds and self._first and self._step > self._first[0]:
             seconds = (now - self._first[1]) / (self._step - self._first[0])
         if seconds:
-            parts.append(f"{1 / seconds:.3g} steps/s" if seconds > 0.01 else f"{1 / seconds:,.0f} steps/s")
+            parts.append(
+                f"{1 / seconds:.3g} steps/s"
+                if seconds > 0.01
+                else f"{1 / seconds:,.0f} steps/s"
+            )
         if seconds and total:
-            parts.append(f"ETA {datetime.timedelta(seconds=round(max(total - self._step, 0) * seconds))}")
+            left = round(max(total - self._step, 0) * seconds)
+            parts.append(f"ETA {datetime.timedelta(seconds=left)}")
         return ", ".join(parts)
 
     def _show(self, now: float) -> None:
@@ -83,6 +101,10 @@ class ProgressBar:
             print(line, file=self._file, flush=True)
             return
         if self._bar is None:
-            self._bar = self._tqdm(file=self._file, total=total, bar_format="{desc} {bar}" if total else "{desc}")
+            self._bar = self._tqdm(
+                file=self._file,
+                total=total,
+                bar_format="{desc} {bar}" if total else "{desc}",
+            )
         self._bar.n = min(self._step, total or self._step)
         self._bar.set_description_str(line)

@@ -29,7 +29,9 @@ def _cells(column: np.ndarray) -> tuple[str, list[object]]:
     form = "%.9g" if column.itemsize == 4 else "%r"
     if math.isfinite(sum(values)):
         return form, values
-    return "%s", [form % x if math.isfinite(x) else json.dumps(strict(x)) for x in values]
+    return "%s", [
+        form % x if math.isfinite(x) else json.dumps(strict(x)) for x in values
+    ]
 
 
 def _lines(columns: Columns) -> str:
@@ -53,7 +55,11 @@ class RecordWriter:
         columns = {STEP: rows.steps, **rows.columns}
         if rows.axes:
             place, *indices = np.indices((len(rows.steps), *rows.axes.values()))
-            columns = {STEP: rows.steps[place], **dict(zip(rows.axes, indices, strict=True)), **rows.columns}
+            columns = {
+                STEP: rows.steps[place],
+                **dict(zip(rows.axes, indices, strict=True)),
+                **rows.columns,
+            }
             columns = {key: x.ravel() for key, x in columns.items()}
         # A block holds all vmapped runs of its steps.
         runs = math.prod(rows.axes.values())

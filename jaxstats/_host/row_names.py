@@ -7,7 +7,9 @@ from jaxstats._core.checks import require
 
 # One list, or a list for each dict key under which a guard is logged.
 Names = Sequence[str] | Mapping[str, Sequence[str]] | None
-_EACH_ITS_OWN = "Give each guard its own, as in layer_names={'actor': ..., 'critic': ...}."
+_EACH_ITS_OWN = (
+    "Give each guard its own, as in layer_names={'actor': ..., 'critic': ...}."
+)
 
 
 def _checked(names: Sequence[str]) -> tuple[str, ...]:
@@ -23,7 +25,9 @@ class RowNames:
         self._shared: tuple[str, ...] | None = None
         self._own: dict[str, tuple[str, ...]] = {}
         if isinstance(names, Mapping):
-            self._own = {f"{key}/layers/".lstrip("/"): _checked(x) for key, x in names.items()}
+            self._own = {
+                f"{key}/layers/".lstrip("/"): _checked(x) for key, x in names.items()
+            }
         elif names is not None:
             self._shared = _checked(names)
         self._assigned: dict[tuple[str, int], tuple[str, ...]] = {}
@@ -33,9 +37,17 @@ class RowNames:
         for prefix, size in sizes.items():
             if (prefix, size) not in self._assigned:
                 names = self._given(prefix, sizes) or tuple(map(str, range(size)))
-                hint = f"Call layer_names with the options that made them. {_EACH_ITS_OWN}"
+                hint = (
+                    f"Call layer_names with the options that made them. {_EACH_ITS_OWN}"
+                )
                 expected = f"the number of rows in {prefix!r}, {size}"
-                require(len(names) == size, "The length of layer_names", len(names), expected, hint)
+                require(
+                    len(names) == size,
+                    "The length of layer_names",
+                    len(names),
+                    expected,
+                    hint,
+                )
                 self._assigned[prefix, size] = names
                 self._warn_if_in_doubt(prefix)
         return {prefix: self._assigned[prefix, size] for prefix, size in sizes.items()}
@@ -49,7 +61,9 @@ class RowNames:
 
     def _warn_if_in_doubt(self, prefix: str) -> None:
         if self._own and prefix not in self._own:
-            doubt = f"layer_names has no entry for {prefix!r}, so its rows are numbered."
+            doubt = (
+                f"layer_names has no entry for {prefix!r}, so its rows are numbered."
+            )
         elif self._shared and len(self._assigned) == 2:
             doubt = "One list of layer_names goes to every guard with as many rows."
         else:

@@ -27,7 +27,9 @@ class Rows(NamedTuple):
         def each(columns: Columns) -> Columns:
             return {key: fn(x) for key, x in columns.items()}
 
-        vectors = {key: Vectors(x.names, each(x.columns)) for key, x in self.vectors.items()}
+        vectors = {
+            key: Vectors(x.names, each(x.columns)) for key, x in self.vectors.items()
+        }
         return Rows(fn(self.steps), each(self.columns), vectors, self.axes)
 
 
@@ -42,23 +44,44 @@ def _steps(flat: Flat, given: np.ndarray | None) -> np.ndarray:
     steps = flat.scalars.get(STEP) if given is None else given
     steps = next(own, None) if steps is None else steps
     if steps is None:
-        raise ValueError("This record has no step. Pass step=, or log it together with a snapshot or telemetry.")
-    require(steps.dtype.kind in "iu", "The type of step", steps.dtype, "an integer type")
+        raise ValueError(
+            "This record has no step. Pass step=, or log it together with a snapshot "
+            "or telemetry."
+        )
+    require(
+        steps.dtype.kind in "iu", "The type of step", steps.dtype, "an integer type"
+    )
     return steps
 
 
-def _spread(steps: np.ndarray, shapes: dict[str, tuple[int, ...]], axes: Sequence[str]) -> np.ndarray:
+def _spread(
+    steps: np.ndarray, shapes: dict[str, tuple[int, ...]], axes: Sequence[str]
+) -> np.ndarray:
     """The steps in the shape of the values."""
     ok = all(isinstance(name, str) and name not in shapes for name in axes)
-    require(ok and len(set(axes)) == len(axes), "axes", axes, "distinct names that no value has")
+    require(
+        ok and len(set(axes)) == len(axes),
+        "axes",
+        axes,
+        "distinct names that no value has",
+    )
     fitting = (x for x in (steps.shape, *shapes.values()) if len(x) == len(axes))
     shape = next(fitting, steps.shape)
-    require(len(shape) == len(axes), "axes", axes, f"one name for each axis of the shape {shape}")
+    require(
+        len(shape) == len(axes),
+        "axes",
+        axes,
+        f"one name for each axis of the shape {shape}",
+    )
     if steps.shape == shape:
         return steps
     along = tuple(n for name, n in zip(axes, shape, strict=True) if name == STEP)
-    require(steps.shape == along, "The shape of step", steps.shape, f"{along} or {shape}")
-    return np.broadcast_to(steps.reshape([-1 if name == STEP else 1 for name in axes]), shape)
+    require(
+        steps.shape == along, "The shape of step", steps.shape, f"{along} or {shape}"
+    )
+    return np.broadcast_to(
+        steps.reshape([-1 if name == STEP else 1 for name in axes]), shape
+    )
 
 
 def arrange(flat: Flat, step: np.ndarray | None, axes: Sequence[str] | None) -> Rows:
@@ -69,18 +92,27 @@ def arrange(flat: Flat, step: np.ndarray | None, axes: Sequence[str] | None) -> 
     for prefix, group in flat.vectors.items():
         shapes[f"{prefix}*"] = next(iter(group.columns.values())).shape[:-1]
     if axes is None:
-        require(steps.ndim <= 1, "The shape of the step", steps.shape, "() or (steps,)", _NAME_AXES)
+        require(
+            steps.ndim <= 1,
+            "The shape of the step",
+            steps.shape,
+            "() or (steps,)",
+            _NAME_AXES,
+        )
         axes = [STEP] * steps.ndim
     else:
         steps = _spread(steps, shapes, axes)
     for key, shape in shapes.items():
         if shape != steps.shape:
             raise ValueError(
-                f"{key!r} has shape {shape}, but the step has shape {steps.shape}. Give one step for each value with "
-                f"step=, log other values in a call of their own, and put layer_stats under 'layers'. {_NAME_AXES}"
+                f"{key!r} has shape {shape}, but the step has shape {steps.shape}. "
+                "Give one step for each value with step=, log other values in a call "
+                f"of their own, and put layer_stats under 'layers'. {_NAME_AXES}"
             )
 
-    others = {name: n for name, n in zip(axes, steps.shape, strict=True) if name != STEP}
+    others = {
+        name: n for name, n in zip(axes, steps.shape, strict=True) if name != STEP
+    }
     rows = Rows(steps, columns, flat.vectors, others)
     if STEP not in axes:
         return rows.map(lambda x: x[None])
@@ -89,11 +121,19 @@ def arrange(flat: Flat, step: np.ndarray | None, axes: Sequence[str] | None) -> 
 
 
 def with_shared_steps(rows: Rows) -> Rows:
-    steps = rows.steps.astype(np.int64).reshape(len(rows.steps), -1 if rows.steps.size else 1)
+    steps = rows.steps.astype(np.int64).reshape(
+        len(rows.steps), -1 if rows.steps.size else 1
+    )
     if rows.axes and np.any(steps != steps[:, :1]):
-        raise ValueError(f"The steps differ along the axes {list(rows.axes)}. Check their order, or pass step=.")
+        raise ValueError(
+            f"The steps differ along the axes {list(rows.axes)}. Check their order, or "
+            "pass step=."
+        )
     if len(steps) > 1 and np.any(np.diff(steps[:, 0]) <= 0):
-        raise ValueError(f"The steps of a stacked record must rise, got {steps[:6, 0].tolist()}. {_NAME_AXES}")
+        raise ValueError(
+            f"The steps of a stacked record must rise, got {steps[:6, 0].tolist()}. "
+            f"{_NAME_AXES}"
+        )
     return rows._replace(steps=steps[:, 0])
 
 
@@ -103,7 +143,10 @@ def rising_parts(rows: Rows) -> list[Rows]:
     starts = [0, *(np.flatnonzero(np.diff(rows.steps) <= 0) + 1), len(rows.steps)]
     if len(starts) == 2:
         return [rows]
-    return [rows.map(operator.itemgetter(slice(*span))) for span in itertools.pairwise(starts)]
+    return [
+        rows.map(operator.itemgetter(slice(*span)))
+        for span in itertools.pairwise(starts)
+    ]
 
 
 def member_label(axes: Sequence[str], index: Sequence[int]) -> str:

@@ -18,7 +18,12 @@ from jaxstats.metrics._catalog import CATALOG
 
 Columns = dict[str, np.ndarray]
 Items = Iterator[tuple[str, object]]
-_GROUPS = {GradientStats: "grads", HistoryReport: "history", GradScalerStats: "scaler", GpuTimingStats: "device"}
+_GROUPS = {
+    GradientStats: "grads",
+    HistoryReport: "history",
+    GradScalerStats: "scaler",
+    GpuTimingStats: "device",
+}
 
 
 class Vectors(NamedTuple):
@@ -28,7 +33,9 @@ class Vectors(NamedTuple):
     columns: Columns
 
 
-def vector_keys(prefix: str, names: Iterable[str], columns: Collection[str]) -> Iterator[tuple[str, str, int]]:
+def vector_keys(
+    prefix: str, names: Iterable[str], columns: Collection[str]
+) -> Iterator[tuple[str, str, int]]:
     """The key of each single value of some `Vectors`, with its column and its row."""
     for row, name in enumerate(names):
         for column in columns:
@@ -65,12 +72,17 @@ def _items(prefix: str, node: object) -> Items:
     elif isinstance(node, Mapping):
         for key, child in node.items():
             yield from _items(f"{prefix}{key}/", child)
-    elif isinstance(node, (tuple, list)) and not (prefix and all(map(np.isscalar, node))):
+    elif isinstance(node, (tuple, list)) and not (
+        prefix and all(map(np.isscalar, node))
+    ):
         for child in node:
             yield from _items(prefix, child)
     elif node is not None:
         if not prefix:
-            raise TypeError(f"Cannot name a bare {type(node).__name__}. Put it in a dict, as in {{'loss': loss}}.")
+            raise TypeError(
+                f"Cannot name a bare {type(node).__name__}. Put it in a dict, as in "
+                f"{{'loss': loss}}."
+            )
         yield prefix[:-1], node
 
 
@@ -81,8 +93,14 @@ def _array(key: str, value: object) -> np.ndarray:
     if array.dtype.itemsize < 4 and jax.dtypes.issubdtype(array.dtype, np.floating):
         return array.astype(np.float32)
     if array.dtype.kind != "f":
-        kind = array.dtype if isinstance(value, (np.ndarray, Count)) else type(value).__name__
-        raise TypeError(f"{key!r} must be a real number or an array of them, got {kind}.")
+        kind = (
+            array.dtype
+            if isinstance(value, (np.ndarray, Count))
+            else type(value).__name__
+        )
+        raise TypeError(
+            f"{key!r} must be a real number or an array of them, got {kind}."
+        )
     return array
 
 
@@ -92,19 +110,28 @@ def flatten(record: object, row_names: RowNames) -> Flat:
     layers: dict[str, Columns] = {}
     for key, value in _items("", record):
         if key in found or key in layers:
-            raise ValueError(f"Two values are named {key!r}. Tell them apart with a dict, as in {{'a': x, 'b': y}}.")
+            raise ValueError(
+                f"Two values are named {key!r}. Tell them apart with a dict, as in "
+                f"{{'a': x, 'b': y}}."
+            )
         if isinstance(value, GradientStats):
             shape = np.shape(value.global_norm)
-            require(shape, "The shape of layers", shape, "(..., rows), as layer_stats gives")
-            layers[key] = {name: _array(key, getattr(value, name)) for name in CATALOG["grads"]}
+            require(
+                shape, "The shape of layers", shape, "(..., rows), as layer_stats gives"
+            )
+            layers[key] = {
+                name: _array(key, getattr(value, name)) for name in CATALOG["grads"]
+            }
         else:
             found[key] = _array(key, value)
-    names = row_names.assign({key: x["global_norm"].shape[-1] for key, x in layers.items()})
+    names = row_names.assign(
+        {key: x["global_norm"].shape[-1] for key, x in layers.items()}
+    )
     return Flat(found, {key: Vectors(names[key], x) for key, x in layers.items()})
 
 
 def scalars(record: object, *, layer_names: Names = None) -> dict[str, Any]:
-    """Flattens a record, or dicts and tuples of records and numbers, to "group/name" keys.
+    """Flattens records and numbers, in any dicts and tuples, to "group/name" keys.
 
     The values are Python numbers, or NumPy arrays for a stacked record. Dict keys
     become prefixes. Per-layer rows go under `layer_names`, as in `RunLogger`; the
@@ -116,7 +143,10 @@ def scalars(record: object, *, layer_names: Names = None) -> dict[str, Any]:
     {'critic/grads/global_norm': 5.0, ..., 'critic/grads/num_nan': 0, 'lr': 0.5}
     """
     if is_traced(record):
-        raise TypeError("scalars runs on the host. Return the record from the jitted function and flatten it there.")
+        raise TypeError(
+            "scalars runs on the host. Return the record from the jitted function and "
+            "flatten it there."
+        )
     if isinstance(record, GradientStats) and layer_names is not None:
         record = {"layers": record}
     found, vectors = flatten(jax.device_get(record), RowNames(layer_names))

@@ -8,7 +8,14 @@ from collections.abc import Callable, Hashable, Iterable
 import filelock
 import numpy as np
 
-from jaxstats._host.manifest import LOCK, MANIFEST, Json, Manifest, read_manifest, segments
+from jaxstats._host.manifest import (
+    LOCK,
+    MANIFEST,
+    Json,
+    Manifest,
+    read_manifest,
+    segments,
+)
 from jaxstats._host.record_file import RecordWriter, logged_steps
 from jaxstats._host.rows import Rows
 from jaxstats._host.scalars import Vectors
@@ -35,11 +42,16 @@ class Store:
         self._vectors: dict[Hashable, VectorWriter] = {}
         self._described: set[Hashable] = set()
         # The system lets go of this lock when a process dies, however it dies.
-        self._lock = filelock.FileLock(self.directory / LOCK, timeout=_PATIENCE, thread_local=False)
+        self._lock = filelock.FileLock(
+            self.directory / LOCK, timeout=_PATIENCE, thread_local=False
+        )
         try:
             self._lock.acquire()
         except filelock.Timeout:
-            raise RuntimeError(f"Another RunLogger is writing to {directory}. Close it, or log elsewhere.") from None
+            raise RuntimeError(
+                f"Another RunLogger is writing to {directory}. Close it, or log "
+                "elsewhere."
+            ) from None
         try:
             self._open(own, config)
         except BaseException:
@@ -49,15 +61,23 @@ class Store:
     def write(self, rows: Rows) -> None:
         self._describe(rows)
         if self._records is None:
-            self._records = RecordWriter(self.directory / f"records-{self._segment:04}.jsonl")
+            self._records = RecordWriter(
+                self.directory / f"records-{self._segment:04}.jsonl"
+            )
         try:
             for prefix, vectors in rows.vectors.items():
-                self._vector_writer(prefix, vectors, rows.axes).write(rows.steps, vectors)
+                self._vector_writer(prefix, vectors, rows.axes).write(
+                    rows.steps, vectors
+                )
         finally:
             self._records.write(rows)
 
     def write_incidents(self, incidents: Iterable[Incident]) -> None:
-        added = {f"{self._segment}:{x.step}": dataclasses.asdict(x) | {"segment": self._segment} for x in incidents}
+        added = {
+            f"{self._segment}:{x.step}": dataclasses.asdict(x)
+            | {"segment": self._segment}
+            for x in incidents
+        }
         self._amend(incidents=self._manifest.incidents | added)
 
     def rewind(self, step: int) -> None:
@@ -82,17 +102,27 @@ class Store:
         if saved is None and (path := self.directory / MANIFEST).exists():
             path.replace(path.with_name(f"{MANIFEST}.damaged"))
         self._manifest, self._earlier = saved or Manifest(), list(earlier.values())
-        self._segment = 1 + max([0, *earlier, *map(int, self._manifest.rewinds | self._manifest.configs)])
+        self._segment = 1 + max(
+            [0, *earlier, *map(int, self._manifest.rewinds | self._manifest.configs)]
+        )
         definitions = dict(self._manifest.definitions)
         for key, definition in own.items():
-            new, old = dataclasses.asdict(definition), definitions.get(key, {}).get("attributes")
+            new, old = (
+                dataclasses.asdict(definition),
+                definitions.get(key, {}).get("attributes"),
+            )
             if old and new["attributes"] and old != new["attributes"]:
-                raise ValueError(f"{key!r} has {old} in {self.directory}, not {new['attributes']}. Use another id.")
+                raise ValueError(
+                    f"{key!r} has {old} in {self.directory}, not {new['attributes']}. "
+                    "Use another id."
+                )
             definitions[key] = new
         configs = self._manifest.configs
         if config is not None and config != self._manifest.config:
             configs = configs | {str(self._segment): config}
-        self._amend(definitions=definitions, configs=configs, status="running", error=None)
+        self._amend(
+            definitions=definitions, configs=configs, status="running", error=None
+        )
 
     def _amend(self, **changes: Json) -> None:
         manifest = dataclasses.replace(self._manifest, **changes)
@@ -102,14 +132,24 @@ class Store:
 
     def _describe(self, rows: Rows) -> None:
         """The manifest names each key before any line uses it."""
-        layout = (*rows.axes.items(), *rows.columns, *[x.dtype for x in rows.columns.values()])
+        layout = (
+            *rows.axes.items(),
+            *rows.columns,
+            *[x.dtype for x in rows.columns.values()],
+        )
         if layout in self._described:
             return
         axes, dtypes = self._manifest.axes or rows.axes, dict(self._manifest.dtypes)
         if rows.axes and list(axes.items()) != list(rows.axes.items()):
-            raise ValueError(f"This run has the axes {axes}, not {rows.axes}. Log these records to another directory.")
+            raise ValueError(
+                f"This run has the axes {axes}, not {rows.axes}. Log these records to "
+                "another directory."
+            )
         if clash := set(axes) & {*dtypes, *rows.columns}:
-            raise ValueError(f"{sorted(clash)} would name both an axis and a value. Rename one of them.")
+            raise ValueError(
+                f"{sorted(clash)} would name both an axis and a value. Rename one of "
+                "them."
+            )
         definitions = dict(self._manifest.definitions)
         for key, x in rows.columns.items():
             dtypes[key] = np.promote_types(x.dtype, dtypes.get(key, x.dtype)).name
@@ -117,11 +157,15 @@ class Store:
         self._amend(axes=axes, dtypes=dtypes, definitions=definitions)
         self._described.add(layout)
 
-    def _vector_writer(self, prefix: str, vectors: Vectors, axes: dict[str, int]) -> VectorWriter:
+    def _vector_writer(
+        self, prefix: str, vectors: Vectors, axes: dict[str, int]
+    ) -> VectorWriter:
         types = [(name, x.dtype, x.shape[1:]) for name, x in vectors.columns.items()]
         layout = (prefix, vectors.names, *types)
         if layout not in self._vectors:
-            directory = self.directory / f"vectors-{self._segment:04}-{len(self._vectors) + 1}"
+            directory = (
+                self.directory / f"vectors-{self._segment:04}-{len(self._vectors) + 1}"
+            )
             self._vectors[layout] = VectorWriter(directory, prefix, vectors, axes)
         return self._vectors[layout]
 

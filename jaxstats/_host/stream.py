@@ -16,7 +16,11 @@ def _notable(rows: Rows) -> np.ndarray:
     flags = [is_skipped(x) for x in ending(rows.columns, "guard/outcome")]
     flags += [x for end in _FLAGS for x in ending(rows.columns, end)]
     for columns in (rows.columns, *(group.columns for group in rows.vectors.values())):
-        flags += [~np.isfinite(x) for key, x in columns.items() if not key.endswith(_NEVER_BAD)]
+        flags += [
+            ~np.isfinite(x)
+            for key, x in columns.items()
+            if not key.endswith(_NEVER_BAD)
+        ]
     return np.any([x.any(tuple(range(1, x.ndim))) for x in flags], axis=0)
 
 
@@ -28,11 +32,12 @@ class Stream:
         self._is_owed = False  # A step was due, but its window had not closed.
 
     def goes_back(self, rows: Rows) -> int | None:
-        """The latest step, if `rows` return to it with other values, or to an earlier."""
+        """The latest step, if `rows` go back before it, or to it with other values."""
         if self._latest is None or rows.steps[0] > self._latest.steps[-1]:
             return None
         is_repeat = rows.steps[0] == self._latest.steps[-1] and all(
-            np.array_equal(x[0], self._latest.columns[key][-1], equal_nan=True) for key, x in rows.columns.items()
+            np.array_equal(x[0], self._latest.columns[key][-1], equal_nan=True)
+            for key, x in rows.columns.items()
         )
         return None if is_repeat else int(self._latest.steps[-1])
 

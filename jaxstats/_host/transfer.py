@@ -37,10 +37,20 @@ def _pack(arrays: list[jax.Array]) -> tuple[list[jax.Array], _Slots]:
     slots = []
     for x in arrays:
         group = groups.setdefault(x.dtype, [])
-        slots.append(_Slot(list(groups).index(x.dtype), sum(y.size for y in group), x.shape, x.dtype))
+        slots.append(
+            _Slot(
+                list(groups).index(x.dtype),
+                sum(y.size for y in group),
+                x.shape,
+                x.dtype,
+            )
+        )
         group.append(replicated(x).ravel())
     # With the padding, not even a pack of one array is that array itself.
-    packs = [lax.concatenate([*group, np.zeros(1, group[0].dtype)], 0) for group in groups.values()]
+    packs = [
+        lax.concatenate([*group, np.zeros(1, group[0].dtype)], 0)
+        for group in groups.values()
+    ]
     return packs, _Slots(tuple(slots))
 
 
@@ -48,7 +58,10 @@ def _local(x: jax.Array) -> jax.Array:
     if x.is_fully_replicated:
         return x.addressable_data(0)
     if not x.is_fully_addressable:
-        raise ValueError(f"A value of shape {x.shape} is spread over several hosts. Return it replicated.")
+        raise ValueError(
+            f"A value of shape {x.shape} is spread over several hosts. Return it "
+            "replicated."
+        )
     return x
 
 
@@ -57,19 +70,24 @@ def _packed(arrays: list[jax.Array]) -> tuple[list[jax.Array], tuple[_Slot, ...]
         return [], ()
     if jax.process_count() > 1:
         arrays = list(map(_local, arrays))
-    with jax.set_mesh(None):  # The arrays may be on other devices than the caller's mesh.
+    # The arrays may be on other devices than the caller's mesh.
+    with jax.set_mesh(None):
         try:
             packs, found = _pack(arrays)
         except ValueError:  # They are not all on the same devices.
             packs = [_pack([x])[0][0] for x in arrays]
-            return packs, tuple(_Slot(i, 0, x.shape, x.dtype) for i, x in enumerate(arrays))
+            return packs, tuple(
+                _Slot(i, 0, x.shape, x.dtype) for i, x in enumerate(arrays)
+            )
     return packs, found.slots
 
 
 def _type_of(leaf: object) -> Hashable:
     if isinstance(leaf, (np.ndarray, np.generic, jax.Array)):
         return leaf.shape, leaf.dtype
-    return next((kind for kind in (bool, int, float, str) if isinstance(leaf, kind)), object)
+    return next(
+        (kind for kind in (bool, int, float, str) if isinstance(leaf, kind)), object
+    )
 
 
 class Layout(NamedTuple):
@@ -79,7 +97,9 @@ class Layout(NamedTuple):
     host_types: tuple[tuple[int, Hashable], ...]
     slots: tuple[_Slot, ...]
 
-    def build(self, from_device: Iterator[object], from_host: Sequence[object]) -> object:
+    def build(
+        self, from_device: Iterator[object], from_host: Sequence[object]
+    ) -> object:
         leaves = list(from_device)
         for (place, _), leaf in zip(self.host_types, from_host, strict=True):
             leaves.insert(place, leaf)
@@ -91,7 +111,9 @@ class Layout(NamedTuple):
         return self.build((np.zeros(x.shape, x.dtype) for x in self.slots), from_host)
 
 
-def _unpacked(packs: Sequence[np.ndarray], slots: Sequence[_Slot]) -> Iterator[np.ndarray]:
+def _unpacked(
+    packs: Sequence[np.ndarray], slots: Sequence[_Slot]
+) -> Iterator[np.ndarray]:
     for pack, start, shape, _ in slots:
         elements = packs[pack][..., start : start + math.prod(shape)]
         yield elements.reshape((*elements.shape[:-1], *shape))
@@ -103,9 +125,15 @@ class Copy(Generic[T]):
     def __init__(self, tree: T) -> None:
         leaves, structure = jax.tree.flatten(tree)
         on_host = {i: x for i, x in enumerate(leaves) if not isinstance(x, jax.Array)}
-        self._packs, slots = _packed([x for i, x in enumerate(leaves) if i not in on_host])
-        self._from_host = [x.copy() if isinstance(x, np.ndarray) else x for x in on_host.values()]
-        self.layout = Layout(structure, tuple((i, _type_of(x)) for i, x in on_host.items()), slots)
+        self._packs, slots = _packed(
+            [x for i, x in enumerate(leaves) if i not in on_host]
+        )
+        self._from_host = [
+            x.copy() if isinstance(x, np.ndarray) else x for x in on_host.values()
+        ]
+        self.layout = Layout(
+            structure, tuple((i, _type_of(x)) for i, x in on_host.items()), slots
+        )
 
     def is_ready(self) -> bool:
         return all(pack.is_ready() for pack in self._packs)  # type: ignore[attr-defined]
@@ -116,12 +144,19 @@ class Copy(Generic[T]):
     @property
     def tree(self) -> T:
         """Waits for the copy, and gives it with NumPy arrays."""
-        return self.layout.build(_unpacked(self.wait(), self.layout.slots), self._from_host)  # type: ignore[return-value]
+        return self.layout.build(
+            _unpacked(self.wait(), self.layout.slots), self._from_host
+        )  # type: ignore[return-value]
 
     @staticmethod
     def stack(copies: Sequence["Copy[T]"]) -> T:
         """Copies of one layout as one tree, with a new first axis."""
         layout = copies[0].layout
-        packs = [np.array(alike) for alike in zip(*(x.wait() for x in copies), strict=True)]
-        from_host = [np.array(alike) for alike in zip(*(x._from_host for x in copies), strict=True)]
+        packs = [
+            np.array(alike) for alike in zip(*(x.wait() for x in copies), strict=True)
+        ]
+        from_host = [
+            np.array(alike)
+            for alike in zip(*(x._from_host for x in copies), strict=True)
+        ]
         return layout.build(_unpacked(packs, layout.slots), from_host)  # type: ignore[return-value]

@@ -56,22 +56,39 @@ class VectorWriter:
     other files at which that happened.
     """
 
-    def __init__(self, directory: pathlib.Path, prefix: str, first: Vectors, axes: dict[str, int]) -> None:
+    def __init__(
+        self, directory: pathlib.Path, prefix: str, first: Vectors, axes: dict[str, int]
+    ) -> None:
         directory.mkdir(exist_ok=True)
-        self._counts = [name for name, x in first.columns.items() if x.dtype.kind in "iu"]
+        self._counts = [
+            name for name, x in first.columns.items() if x.dtype.kind in "iu"
+        ]
         self._latest_counts: np.ndarray | None = None
         numbers = np.zeros(1, np.int64)
         # The steps come last, so every step in their file has all its values.
         likes = {**first.columns, CHANGES: numbers, STEP: numbers}
-        self._arrays = {name: _GrowingArray(directory / f"{name}.npy", x) for name, x in likes.items()}
-        index = {"prefix": prefix, "names": first.names, "axes": axes, "columns": list(first.columns)}
+        self._arrays = {
+            name: _GrowingArray(directory / f"{name}.npy", x)
+            for name, x in likes.items()
+        }
+        index = {
+            "prefix": prefix,
+            "names": first.names,
+            "axes": axes,
+            "columns": list(first.columns),
+        }
         save_json(directory / VECTOR_INDEX, index | {"on_change": self._counts})
 
     def write(self, steps: np.ndarray, vectors: Vectors) -> None:
         changed = self._changed(vectors, len(steps))
-        entries = {name: x[changed] if name in self._counts else x for name, x in vectors.columns.items()}
+        entries = {
+            name: x[changed] if name in self._counts else x
+            for name, x in vectors.columns.items()
+        }
         entries |= {CHANGES: self._arrays[STEP].length + changed, STEP: steps}
-        lengths = {name: self._arrays[name].length for name, x in entries.items() if len(x)}
+        lengths = {
+            name: self._arrays[name].length for name, x in entries.items() if len(x)
+        }
         try:
             for name in lengths:
                 self._arrays[name].append(entries[name])
@@ -89,7 +106,9 @@ class VectorWriter:
         columns = [vectors.columns[name].reshape(size, -1) for name in self._counts]
         counts = np.concatenate([np.zeros((size, 0), np.int64), *columns], 1)
         is_new = np.empty(size, bool)
-        is_new[0] = self._latest_counts is None or (counts[0] != self._latest_counts).any()
+        is_new[0] = (
+            self._latest_counts is None or (counts[0] != self._latest_counts).any()
+        )
         is_new[1:] = (counts[1:] != counts[:-1]).any(1)
         self._latest_counts = counts[-1].copy()
         return is_new.nonzero()[0].astype(np.int64)

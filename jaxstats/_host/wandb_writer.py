@@ -22,15 +22,24 @@ class WandbWriter:
     It finishes only a run that it started. `keys` chooses what to write, as in
     `TensorBoardWriter`.
 
-    W&B numbers its rows, and drops what is logged to an earlier one. So our step goes in
-    as a value called "step", which is the x-axis of our keys. And if you log to the run
-    too, our records share your rows, so as not to push that number past your steps.
+    W&B numbers its rows, and drops what is logged to an earlier one. So our step goes
+    in as a value called "step", which is the x-axis of our keys. And if you log to the
+    run too, our records share your rows, so as not to push that number past your steps.
     """
 
-    def __init__(self, run: Any = None, *, keys: Patterns = None, **settings: object) -> None:
+    def __init__(
+        self, run: Any = None, *, keys: Patterns = None, **settings: object
+    ) -> None:
         if run is not None and settings:
-            raise ValueError(f"{list(settings)} are for starting a run, but run was given. Pass one or the other.")
-        self._wandb, self._run, self._settings = import_extra("wandb", "wandb"), run, settings
+            raise ValueError(
+                f"{list(settings)} are for starting a run, but run was given. Pass one "
+                "or the other."
+            )
+        self._wandb, self._run, self._settings = (
+            import_extra("wandb", "wandb"),
+            run,
+            settings,
+        )
         self._key_choice = KeyChoice(keys)
         self._owns_run = self._is_shared = self._has_warned = False
         self._exit_code = 0
@@ -49,7 +58,10 @@ class WandbWriter:
             if "*" not in key:  # It would be read as a pattern.
                 self._run.define_metric(key, step_metric=STEP)
         # W&B does not chart booleans.
-        self._waiting.append({STEP: step} | {key: int(x) if isinstance(x, bool) else x for key, x in chosen.items()})
+        self._waiting.append(
+            {STEP: step}
+            | {key: int(x) if isinstance(x, bool) else x for key, x in chosen.items()}
+        )
         self._send(rows_below=step)
         if len(self._waiting) > _MAX_WAITING // 2 and not self._has_warned:
             self._has_warned = True
@@ -75,7 +87,8 @@ class WandbWriter:
         self._run, self._owns_run = self._wandb.init(**self._settings | beside), True
 
     def _send(self, rows_below: float) -> None:
-        if getattr(self._run.settings, "mode", None) == "shared":  # Rows have no numbers.
+        # Rows have no numbers.
+        if getattr(self._run.settings, "mode", None) == "shared":
             while self._waiting:
                 self._run.log(self._waiting.popleft())
         while self._waiting:

@@ -12,7 +12,14 @@ from jax import lax
 
 from jaxstats._core.axes import in_any_run
 from jaxstats._core.checks import is_traced
-from jaxstats._core.leaves import is_measured, map_measured, select, wide_dtype, widen, zeros_like
+from jaxstats._core.leaves import (
+    is_measured,
+    map_measured,
+    select,
+    wide_dtype,
+    widen,
+    zeros_like,
+)
 from jaxstats._core.quantity import Catalog, Quantity
 from jaxstats._optim.counters import Counters
 from jaxstats._optim.part import Part, Report
@@ -27,7 +34,9 @@ class Window(NamedTuple):
     window_is_clean: jax.Array
 
 
-def _measured_leaves(fn: Callable[[jax.Array], jax.Array], tree: chex.ArrayTree) -> chex.ArrayTree:
+def _measured_leaves(
+    fn: Callable[[jax.Array], jax.Array], tree: chex.ArrayTree
+) -> chex.ArrayTree:
     return jax.tree.map(lambda x: fn(x) if is_measured(x) else None, tree)
 
 
@@ -35,7 +44,11 @@ def _measured_leaves(fn: Callable[[jax.Array], jax.Array], tree: chex.ArrayTree)
 class Accumulation(Part[Window]):
     key = "accumulation"
     logged: ClassVar[Catalog] = {
-        "guard": {"window_is_clean": Quantity("Window is clean", "All calls of this window were finite", None, True)}
+        "guard": {
+            "window_is_clean": Quantity(
+                "Window is clean", "All calls of this window were finite", None, True
+            )
+        }
     }
     size: int
 
@@ -54,8 +67,12 @@ class Accumulation(Part[Window]):
         earlier = Counters.read(stored).open_weight(window.calls_in_window)
         total = earlier + weight
 
-        def mean(new: chex.Numeric, old: jax.Array, unscale: chex.Numeric = call.unscale) -> jax.Array:
-            share = weight.astype(old.dtype) / jnp.where(total == 0, 1, total).astype(old.dtype)
+        def mean(
+            new: chex.Numeric, old: jax.Array, unscale: chex.Numeric = call.unscale
+        ) -> jax.Array:
+            share = weight.astype(old.dtype) / jnp.where(total == 0, 1, total).astype(
+                old.dtype
+            )
             # A mean over no tokens is NaN, which a product with 0 would keep.
             new = jnp.where(weight == 0, 0, jnp.asarray(new, old.dtype))
             return old * (1 - share) + new * (share * jnp.asarray(unscale, old.dtype))
@@ -82,7 +99,9 @@ class Accumulation(Part[Window]):
         return Window(
             calls_in_window=batch.open_calls,
             mean_gradients=_measured_leaves(carried, batch.grads),
-            mean_loss=carried(state.mean_loss if batch.loss is None else jnp.asarray(batch.loss)),
+            mean_loss=carried(
+                state.mean_loss if batch.loss is None else jnp.asarray(batch.loss)
+            ),
             window_is_clean=step.measurement.stats.is_healthy & batch.has_finite_loss,
         )
 
@@ -99,10 +118,15 @@ def _can_hold(means: optax.Updates, updates: optax.Updates) -> bool:
     if jax.tree.structure(means) != jax.tree.structure(updates):  # type: ignore[operator]
         return False
     pairs = zip(jax.tree.leaves(means), jax.tree.leaves(updates), strict=True)
-    return all(is_measured(x) and (x.shape, x.dtype) == (y.shape, wide_dtype(y)) for x, y in pairs)
+    return all(
+        is_measured(x) and (x.shape, x.dtype) == (y.shape, wide_dtype(y))
+        for x, y in pairs
+    )
 
 
-def only_when_due(batch: Batch, apply: Callable[[], Applied], inner_state: optax.OptState) -> tuple[Batch, Applied]:
+def only_when_due(
+    batch: Batch, apply: Callable[[], Applied], inner_state: optax.OptState
+) -> tuple[Batch, Applied]:
     """Equals `batch, apply()`, but runs `apply` only on the call that fills a window.
 
     A `cond` writes its results out, and the updates would take a new array for each
@@ -119,11 +143,17 @@ def only_when_due(batch: Batch, apply: Callable[[], Applied], inner_state: optax
         applied = apply()
         if not shares:
             return applied
-        return applied._replace(updates=select(batch.is_due, applied.updates, batch.grads))
+        return applied._replace(
+            updates=select(batch.is_due, applied.updates, batch.grads)
+        )
 
     def waiting() -> Applied:
         nothing = jax.tree.map(zeros_like, types)
-        state = jax.tree.map(lambda zero, old: jnp.where(False, zero, old), nothing.inner_state, inner_state)
+        state = jax.tree.map(
+            lambda zero, old: jnp.where(False, zero, old),
+            nothing.inner_state,
+            inner_state,
+        )
         return Applied(batch.grads if shares else nothing.updates, state, nothing.norms)
 
     # Each compiler copies arrays if it gets the branches in the other's order.
@@ -134,5 +164,7 @@ def only_when_due(batch: Batch, apply: Callable[[], Applied], inner_state: optax
     )
     if not shares:
         return batch, applied
-    updates = select(batch.is_due, applied.updates, jax.tree.map(zeros_like, types.updates))
+    updates = select(
+        batch.is_due, applied.updates, jax.tree.map(zeros_like, types.updates)
+    )
     return batch._replace(grads=applied.updates), applied._replace(updates=updates)

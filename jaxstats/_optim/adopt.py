@@ -21,7 +21,7 @@ _Monitors = list[tuple[str, Stored]]
 
 
 def _plain(tree: Tree) -> Tree:
-    """Unboxes NNX variables, also where a checkpoint has made {"value": array} of one."""
+    """Unboxes NNX variables, also those that a checkpoint made {"value": array}."""
 
     def is_box(node: object) -> bool:
         return isinstance(node, Mapping) and list(node) == ["value"]
@@ -33,12 +33,16 @@ def _plain(tree: Tree) -> Tree:
 
 
 def _is_ours(node: object) -> bool:
-    restored = isinstance(node, Mapping) and "monitors" in node and set(node) <= set(GuardState._fields)
+    restored = (
+        isinstance(node, Mapping)
+        and "monitors" in node
+        and set(node) <= set(GuardState._fields)
+    )
     return restored or isinstance(node, (GuardState, TrackState))
 
 
 def _strip(tree: optax.OptState, monitors: _Monitors) -> chex.ArrayTree:
-    """Returns the state as it would be without jaxstats, and collects what it leaves out."""
+    """The state as it would be without jaxstats. Collects what that leaves out."""
 
     def unwrap(node: chex.ArrayTree) -> chex.ArrayTree:
         if not _is_ours(node):
@@ -50,13 +54,19 @@ def _strip(tree: optax.OptState, monitors: _Monitors) -> chex.ArrayTree:
 
 
 def _addressed(tree: optax.OptState) -> dict[_Address, chex.Numeric]:
-    """Keys leaves by their names and their rank among namesakes, since places in a chain shift."""
+    """Keys leaves by name and rank among namesakes, since places in a chain shift."""
     namesakes = defaultdict(list)
     leaves = jax.tree.leaves_with_path(_plain(tree))
     for i, (path, _) in enumerate(leaves):
         keys = [jax.tree_util.keystr((key,), simple=True) for key in path]
-        namesakes[tuple(k for k in keys if not k.isdecimal())].append(([int(k) for k in keys if k.isdecimal()], i))
-    addresses = {i: (names, rank) for names, found in namesakes.items() for rank, (_, i) in enumerate(sorted(found))}
+        namesakes[tuple(k for k in keys if not k.isdecimal())].append(
+            ([int(k) for k in keys if k.isdecimal()], i)
+        )
+    addresses = {
+        i: (names, rank)
+        for names, found in namesakes.items()
+        for rank, (_, i) in enumerate(sorted(found))
+    }
     return {addresses[i]: leaf for i, (_, leaf) in enumerate(leaves)}
 
 
@@ -65,20 +75,29 @@ def _like(fresh: chex.Numeric, saved: chex.Numeric) -> chex.Numeric:
     if not isinstance(fresh, jax.Array):
         return saved
     value = jnp.array(saved, fresh.dtype)
-    return jax.device_put(value, fresh.sharding) if getattr(fresh, "committed", False) else value
+    return (
+        jax.device_put(value, fresh.sharding)
+        if getattr(fresh, "committed", False)
+        else value
+    )
 
 
 def _fill(fresh: Tree, saved: chex.ArrayTree) -> Tree:
     wanted, found = _addressed(fresh), _addressed(saved)
     for address in [*wanted, *found]:
-        shapes = [np.shape(leaves[address]) if address in leaves else "nothing" for leaves in (wanted, found)]
+        shapes = [
+            np.shape(leaves[address]) if address in leaves else "nothing"
+            for leaves in (wanted, found)
+        ]
         if shapes[0] != shapes[1]:
             raise ValueError(
-                f"At {'/'.join(address[0]) or 'the top'}, the fresh state has {shapes[0]} and the saved one has "
-                f"{shapes[1]}. adopt changes only what jaxstats adds: the optimizer and the model must be the same."
+                f"At {'/'.join(address[0]) or 'the top'}, the fresh state has "
+                f"{shapes[0]} and the saved one has {shapes[1]}. adopt changes only "
+                "what jaxstats adds: the optimizer and the model must be the same."
             )
     return jax.tree.unflatten(
-        jax.tree.structure(fresh), [_like(leaf, found[address]) for address, leaf in wanted.items()]
+        jax.tree.structure(fresh),
+        [_like(leaf, found[address]) for address, leaf in wanted.items()],
     )
 
 
@@ -94,20 +113,31 @@ def _pair(fresh: list[str], saved: list[str]) -> dict[int, int]:
     """Pairs monitors by name, and then those that were renamed."""
     pairs: dict[int, int] = {}
     for i, name in enumerate(fresh):
-        if free := [j for j, other in enumerate(saved) if other == name and j not in pairs.values()]:
+        if free := [
+            j
+            for j, other in enumerate(saved)
+            if other == name and j not in pairs.values()
+        ]:
             pairs[i] = free[0]
-    new, old = [i for i in range(len(fresh)) if i not in pairs], sorted(set(range(len(saved))) - set(pairs.values()))
+    new, old = (
+        [i for i in range(len(fresh)) if i not in pairs],
+        sorted(set(range(len(saved))) - set(pairs.values())),
+    )
     if new and old and len(new) != len(old):
-        raise ValueError(f"Cannot tell which of {saved} became which of {fresh}. Keep the names that stay.")
+        raise ValueError(
+            f"Cannot tell which of {saved} became which of {fresh}. Keep the names "
+            "that stay."
+        )
     return pairs | dict(zip(new, old, strict=False))
 
 
 def adopt(fresh_state: Tree, saved_state: optax.OptState) -> Tree:
-    """Fills `fresh_state`, from `tx.init`, with all that still applies in `saved_state`.
+    """Fills `fresh_state`, from `tx.init`, with what still applies in `saved_state`.
 
-    The saved state may lack the guard, or have other `layers`, another window, scaler or name.
-    It may also be the plain dicts and lists that a checkpoint gives when read without a target.
-    The optimizer's own state, the loss scale, the counters and the newest norms carry on.
+    The saved state may lack the guard, or have other `layers`, another window, scaler
+    or name. It may also be the plain dicts and lists that a checkpoint gives when read
+    without a target. The optimizer's own state, the loss scale, the counters and the
+    newest norms carry on.
 
     >>> import optax, jaxstats as js
     >>> params, adam = jnp.ones(2), optax.adam(0.1)
@@ -119,17 +149,24 @@ def adopt(fresh_state: Tree, saved_state: optax.OptState) -> Tree:
         return _fill(fresh_state, History.adopt(fresh_state, _plain(saved_state)))
     fresh: _Monitors = []
     saved: _Monitors = []
-    leaves = iter(jax.tree.leaves(_fill(_strip(fresh_state, fresh), _strip(saved_state, saved))))
+    leaves = iter(
+        jax.tree.leaves(_fill(_strip(fresh_state, fresh), _strip(saved_state, saved)))
+    )
     pairs = _pair([name for name, _ in fresh], [name for name, _ in saved])
     monitors = iter(
-        {name: _carry_over(parts, saved[pairs[i]][1]) if i in pairs else parts} for i, (name, parts) in enumerate(fresh)
+        {name: _carry_over(parts, saved[pairs[i]][1]) if i in pairs else parts}
+        for i, (name, parts) in enumerate(fresh)
     )
 
     def rebuild(node: chex.ArrayTree) -> chex.ArrayTree:
         if not _is_ours(node):
             return next(leaves)
         own = next(monitors)
-        inner_state = jax.tree.map(rebuild, fields(node).get("inner_state"), is_leaf=_is_ours)
-        return jax.tree.unflatten(jax.tree.structure(node), jax.tree.leaves((inner_state, own)))
+        inner_state = jax.tree.map(
+            rebuild, fields(node).get("inner_state"), is_leaf=_is_ours
+        )
+        return jax.tree.unflatten(
+            jax.tree.structure(node), jax.tree.leaves((inner_state, own))
+        )
 
     return jax.tree.map(rebuild, fresh_state, is_leaf=_is_ours)

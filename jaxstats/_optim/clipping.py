@@ -27,7 +27,9 @@ _HUGE = 2.0**64
 @dataclasses.dataclass(frozen=True)
 class Cap(Scalar):
     key = "norm_cap"
-    logged: ClassVar[Catalog] = {"guard": {"max_grad_norm": Quantity("Norm cap", "The norm to clip to")}}
+    logged: ClassVar[Catalog] = {
+        "guard": {"max_grad_norm": Quantity("Norm cap", "The norm to clip to")}
+    }
     max_grad_norm: MaxNorm
 
     def __post_init__(self) -> None:
@@ -51,7 +53,9 @@ class Cap(Scalar):
 
 class ClippedNorm(Scalar):
     key = "clipped_norm"
-    logged: ClassVar[Catalog] = {"guard": {key: Quantity("Clipped norm", "The gradient norm after clipping")}}
+    logged: ClassVar[Catalog] = {
+        "guard": {key: Quantity("Clipped norm", "The gradient norm after clipping")}
+    }
 
     def update(self, state: jax.Array, step: Step) -> jax.Array:
         assert step.clip.norm is not None
@@ -59,13 +63,18 @@ class ClippedNorm(Scalar):
 
 
 def clipped_norm(norm: jax.Array, limit: jax.Array) -> jax.Array:
-    """What clipping to `limit` makes of a norm; 0 if there is nothing finite to clip."""
+    """What clipping to `limit` makes of a norm; 0 if nothing finite is left to clip."""
     clipped = jnp.minimum(norm, narrow(lax.stop_gradient(limit), norm.dtype))
     return jnp.where(jnp.isfinite(norm), clipped, 0)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _differentiable(splits: tuple[Axes, ...], leaves: list[jax.Array], factor: jax.Array, norm: jax.Array) -> jax.Array:
+def _differentiable(
+    splits: tuple[Axes, ...],
+    leaves: list[jax.Array],
+    factor: jax.Array,
+    norm: jax.Array,
+) -> jax.Array:
     """Gives a measured `norm` the derivative of the norm of `leaves` times `factor`."""
     return norm
 
@@ -92,7 +101,7 @@ def _differentiable_jvp(
 def clip_factors(
     measurement: Measurement, unscale: jax.Array, limit: jax.Array, axis_name: AxisName
 ) -> tuple[jax.Array, jax.Array]:
-    """Two factors that unscale the gradients and clip them. As one, they could flush to zero."""
+    """Two factors that unscale and clip. As one, they could flush to zero."""
     grads, tally = measurement.grads, measurement.total
     dtype = tally.sums.dtype
     unscale, limit = unscale.astype(dtype), limit.astype(dtype)
@@ -108,7 +117,12 @@ def clip_factors(
 
 @functools.partial(jax.jit, static_argnames=("is_counted", "dtype"), inline=True)
 def _rescale_leaf(
-    x: jax.Array, ok: jax.Array, first: chex.Numeric, second: chex.Numeric, is_counted: bool, dtype: chex.ArrayDType
+    x: jax.Array,
+    ok: jax.Array,
+    first: chex.Numeric,
+    second: chex.Numeric,
+    is_counted: bool,
+    dtype: chex.ArrayDType,
 ) -> jax.Array:
     x = widen(x)
     usable = ok if is_counted else ok & jnp.isfinite(x)
@@ -117,8 +131,14 @@ def _rescale_leaf(
     return (x * jnp.asarray(second, x.dtype)).astype(dtype)
 
 
-def rescale(batch: Batch, clip: Clip, ok: jax.Array, counted: chex.ArrayTree, like: optax.Updates) -> optax.Updates:
-    """The gradients for the optimizer, in the types of `like`. They are always finite."""
+def rescale(
+    batch: Batch,
+    clip: Clip,
+    ok: jax.Array,
+    counted: chex.ArrayTree,
+    like: optax.Updates,
+) -> optax.Updates:
+    """The gradients for the optimizer, in the types of `like`, and always finite."""
 
     def one(x: chex.Numeric, is_counted: bool, like: chex.Numeric) -> jax.Array:
         factors = clip.factors if is_counted else (batch.unscale, 1)

@@ -8,7 +8,13 @@ import optax
 from jaxstats._core.count import increment
 from jaxstats._core.quantity import Catalog, Quantity
 from jaxstats._optim.part import Part, Report
-from jaxstats._optim.state import STALL_STREAK, Outcome, StepCounts, is_non_finite, is_skipped
+from jaxstats._optim.state import (
+    STALL_STREAK,
+    Outcome,
+    StepCounts,
+    is_non_finite,
+    is_skipped,
+)
 from jaxstats._optim.step import Step
 
 
@@ -16,13 +22,28 @@ class Counters(Part[StepCounts]):
     key = "steps"
     logged: ClassVar[Catalog] = {
         "guard": {
-            "step_count": Quantity("Update calls", "Calls of update, accumulating ones included", "steps"),
-            "applied_steps": Quantity("Applied steps", "Steps that changed the parameters", "steps"),
-            "skipped_steps": Quantity("Skipped steps", "Steps that were dropped", "steps", False),
-            "consecutive_skips": Quantity("Consecutive skips", "Skips since the last applied step", "steps", False),
-            "applied": Quantity("Applied", "This call changed the parameters", None, True),
+            "step_count": Quantity(
+                "Update calls", "Calls of update, accumulating ones included", "steps"
+            ),
+            "applied_steps": Quantity(
+                "Applied steps", "Steps that changed the parameters", "steps"
+            ),
+            "skipped_steps": Quantity(
+                "Skipped steps", "Steps that were dropped", "steps", False
+            ),
+            "consecutive_skips": Quantity(
+                "Consecutive skips", "Skips since the last applied step", "steps", False
+            ),
+            "applied": Quantity(
+                "Applied", "This call changed the parameters", None, True
+            ),
             "outcome": Quantity("Outcome", "A code from jaxstats.Outcome"),
-            "stalled": Quantity("Stalled", "A long streak of skips that will not end by itself", None, False),
+            "stalled": Quantity(
+                "Stalled",
+                "A long streak of skips that will not end by itself",
+                None,
+                False,
+            ),
         }
     }
 
@@ -41,11 +62,14 @@ class Counters(Part[StepCounts]):
         skipped = is_skipped(outcome)
         passed = batch.is_due & ~skipped
         streak = jnp.where(passed, 0, increment(state.consecutive_skips, skipped))
-        # Overflows and spikes end by themselves, as the scale falls or the window moves.
+        # Overflows and spikes end by themselves, as the scale falls or the window
+        # moves.
         stalled = (streak >= STALL_STREAK) & is_non_finite(outcome)
         counts = StepCounts(
             calls_seen=increment(state.calls_seen),
-            applied_steps=increment(state.applied_steps, outcome == Outcome.APPLIED.value),
+            applied_steps=increment(
+                state.applied_steps, outcome == Outcome.APPLIED.value
+            ),
             skipped_steps=increment(state.skipped_steps, skipped),
             consecutive_skips=streak,
             outcome=outcome,

@@ -36,20 +36,22 @@ def guard(
 ) -> optax.GradientTransformationExtraArgs:
     """Wraps an optimizer so that it sees only unscaled, clipped, finite gradients.
 
-    A skipped step gives zero updates and leaves `state.inner_state` bit for bit. Pass the
-    unscaled loss as `tx.update(..., value=loss)` to skip on a non-finite loss too.
+    A skipped step gives zero updates and leaves `state.inner_state` bit for bit. Pass
+    the unscaled loss as `tx.update(..., value=loss)` to skip on a non-finite loss too.
 
     Args:
       inner: the whole optimizer. It receives `value` and any other extra arguments.
       max_grad_norm: the global norm to clip to: a number, a traced value, or a schedule
         of the applied steps.
-      scaler: scales the loss for float16. Take gradients with `jaxstats.value_and_grad`.
-      accumulate: judges, clips and applies the mean of this many calls. Where they differ
-        in size, pass each one's tokens or samples as `tx.update(..., weight=n)`.
+      scaler: scales the loss for float16. Take gradients with
+        `jaxstats.value_and_grad`.
+      accumulate: judges, clips and applies the mean of this many calls. Where they
+        differ in size, pass each one's tokens or samples as `tx.update(..., weight=n)`.
       history: how to find spikes; None keeps no history.
       on_spike: "record", "skip", or "clip" to the spike threshold.
       layers: True, or the options of `layer_stats` in a dict, adds per-layer rows.
-      watch: "updates" and "params" add those norms. A non-finite update is then skipped.
+      watch: "updates" and "params" add those norms. A non-finite update is then
+        skipped.
       mask: a prefix tree of booleans, or a function that gives one. False marks frozen
         leaves, which stay out of the norm, the clip and the judgement.
       axis_name: as in `gradient_stats`.
@@ -61,11 +63,23 @@ def guard(
     >>> updates.tolist(), int(telemetry(state).skipped_steps)
     ([0.0, 0.0], 1)
     """
-    require(scaler is None or isinstance(scaler, GradScaler), "scaler", scaler, "a GradScaler() or None")
+    require(
+        scaler is None or isinstance(scaler, GradScaler),
+        "scaler",
+        scaler,
+        "a GradScaler() or None",
+    )
     check_integer("accumulate", accumulate, 1)
     check_choice("on_spike", on_spike, ("record", "skip", "clip"))
-    require(history is not None or on_spike == "record", "on_spike", on_spike, "'record' when history is None")
-    require(isinstance(watch, Iterable), "watch", watch, "a tuple of 'updates' and 'params'")
+    require(
+        history is not None or on_spike == "record",
+        "on_spike",
+        on_spike,
+        "'record' when history is None",
+    )
+    require(
+        isinstance(watch, Iterable), "watch", watch, "a tuple of 'updates' and 'params'"
+    )
     watch = (watch,) if isinstance(watch, str) else tuple(watch)
     for watched in watch:
         check_choice("watch", watched, ("updates", "params"))
@@ -86,5 +100,7 @@ def guard(
     ]
     monitor = Monitor(name, axis_name, Layers.from_options(layers), options)
     optimizer = with_extra_args("inner", inner)
-    stages = Stages(optimizer, monitor, accumulation, scaling, spikes, cap, on_spike, watch, mask)
+    stages = Stages(
+        optimizer, monitor, accumulation, scaling, spikes, cap, on_spike, watch, mask
+    )
     return optax.GradientTransformationExtraArgs(stages.init, stages.update)

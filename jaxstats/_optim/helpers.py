@@ -20,7 +20,7 @@ from jaxstats._optim.state import is_skipped
 
 
 def scale_loss(loss: chex.Numeric, opt_state: optax.OptState) -> chex.Numeric:
-    """Multiplies `loss` by the guard's loss scale, in float32 or wider. Without a scaler that is 1."""
+    """Multiplies `loss` by the guard's loss scale, if any, in float32 or wider."""
     return multiply(loss, Scaling.scale(find_scaler(opt_state)))
 
 
@@ -31,11 +31,14 @@ def value_and_grad(
     transform: Callable[..., Any] = jax.value_and_grad,
     **kwargs: object,
 ) -> Callable[..., Any]:
-    """Like `jax.value_and_grad`: gives the unscaled loss, and the scaled gradients that the guard expects.
+    """Like `jax.value_and_grad`, with the scaled gradients that the guard expects.
+
+    The loss comes back unscaled.
 
     Args:
       fn: the loss function.
-      opt_state: the *current* state of the guarded optimizer, so call this inside the step.
+      opt_state: the *current* state of the guarded optimizer, so call this inside the
+        step.
       transform: for example `nnx.value_and_grad` or `eqx.filter_value_and_grad`.
       **kwargs: go to `transform`, such as `has_aux` and `argnums`.
     """
@@ -44,15 +47,22 @@ def value_and_grad(
     age = ScaleAge(Scaling.read(stored).loss_scale) if stored else None
 
     @functools.wraps(fn)
-    def scaled(*args: object, **keywords: object) -> tuple[chex.ArrayTree, chex.ArrayTree]:
+    def scaled(
+        *args: object, **keywords: object
+    ) -> tuple[chex.ArrayTree, chex.ArrayTree]:
         result = fn(*args, **keywords)
         if has_aux != isinstance(result, (tuple, list)):
-            raise TypeError(f"has_aux={has_aux}, but the loss function returned a {type(result).__name__}.")
+            raise TypeError(
+                f"has_aux={has_aux}, but the loss function returned a "
+                f"{type(result).__name__}."
+            )
         return multiply(result[0] if has_aux else result, scale), result
 
     differentiated = transform(scaled, has_aux=True, **kwargs)
 
-    def unscaled(*args: object, **keywords: object) -> tuple[chex.ArrayTree, chex.ArrayTree]:
+    def unscaled(
+        *args: object, **keywords: object
+    ) -> tuple[chex.ArrayTree, chex.ArrayTree]:
         if age:
             age.note_use()
         (_, result), grads = differentiated(*args, **keywords)
@@ -64,8 +74,8 @@ def value_and_grad(
 def unless_skipped(opt_state: optax.OptState, new: Tree, old: Tree) -> Tree:
     """Returns `new`, or `old` if the update that made `opt_state` met a bad step.
 
-    This keeps BatchNorm statistics and the like clean. While a guard accumulates, `new` is
-    kept as long as its window is finite. With several guards, any one can refuse.
+    This keeps BatchNorm statistics and the like clean. While a guard accumulates, `new`
+    is kept as long as its window is finite. With several guards, any one can refuse.
     """
     ok = jnp.ones((), bool)
     for guard in find_guards(opt_state):

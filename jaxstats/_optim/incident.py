@@ -7,7 +7,9 @@ from typing import NamedTuple
 from jaxstats._core.display import cell, html_table, printable, text_table
 from jaxstats._optim.state import Outcome, is_non_finite, outcome_name
 
-_JUMP = 5.0  # How far above its recent level, and above the next layer, a norm must be to count as evidence.
+# How far above its recent level, and above the next layer, a norm must be to count as
+# evidence.
+_JUMP = 5.0
 _SHOWN_LAYERS = 5
 
 
@@ -19,7 +21,7 @@ class Moment(NamedTuple):
 
 
 class Level(NamedTuple):
-    """The norm of a layer's gradient or of a probe, and its mean over recent good steps."""
+    """The norm of a layer's gradient or a probe, and its mean in recent good steps."""
 
     name: str
     norm: float
@@ -28,7 +30,13 @@ class Level(NamedTuple):
     @property
     def ratio(self) -> float:
         """Infinite for a non-finite norm, and NaN when there is no recent level."""
-        return math.inf if not math.isfinite(self.norm) else self.norm / self.recent if self.recent else math.nan
+        return (
+            math.inf
+            if not math.isfinite(self.norm)
+            else self.norm / self.recent
+            if self.recent
+            else math.nan
+        )
 
 
 def non_finite_cause(outcome: int, loss: float, norm: float) -> str | None:
@@ -37,7 +45,9 @@ def non_finite_cause(outcome: int, loss: float, norm: float) -> str | None:
         return outcome_name(outcome)
     if math.isfinite(loss) and math.isfinite(norm):
         return None
-    return outcome_name(Outcome.NON_FINITE_GRADIENT if math.isfinite(loss) else Outcome.NON_FINITE_LOSS)
+    return outcome_name(
+        Outcome.NON_FINITE_GRADIENT if math.isfinite(loss) else Outcome.NON_FINITE_LOSS
+    )
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -61,47 +71,79 @@ class Incident:
 
     @property
     def source(self) -> str | None:
-        """The first probe that went bad, or else the one layer that stands out; None without evidence."""
-        least = math.inf if non_finite_cause(self.outcome, self.loss, self.norm) else _JUMP
+        """The first probe that went bad, else the layer that stands out, else None."""
+        least = (
+            math.inf if non_finite_cause(self.outcome, self.loss, self.norm) else _JUMP
+        )
         for probe in self.probes:
             if probe.ratio >= least:
                 return probe.name
         ranked = self._ranked_layers()
         if len(ranked) < 2 or ranked[0].ratio < least or ranked[1].ratio == math.inf:
             return None
-        stands_out = ranked[0].ratio == math.inf or ranked[0].ratio >= _JUMP * ranked[1].ratio
+        stands_out = (
+            ranked[0].ratio == math.inf or ranked[0].ratio >= _JUMP * ranked[1].ratio
+        )
         return ranked[0].name if stands_out else None
 
     def _ranked_layers(self) -> list[Level]:
         known = [x._replace(recent=x.recent or math.inf) for x in self.layers]
-        return [self.layers[i] for i in sorted(range(len(known)), key=lambda i: -known[i].ratio)]
+        return [
+            self.layers[i]
+            for i in sorted(range(len(known)), key=lambda i: -known[i].ratio)
+        ]
 
     @property
     def summary(self) -> str:
-        what = non_finite_cause(self.outcome, self.loss, self.norm) or f"spike to a norm of {cell(self.norm)}"
+        what = (
+            non_finite_cause(self.outcome, self.loss, self.norm)
+            or f"spike to a norm of {cell(self.norm)}"
+        )
         batch = "" if self.batch_id is None else f" on batch {self.batch_id}"
         fate = "applied" if self.outcome == Outcome.APPLIED else "not applied"
         if self.outcome == Outcome.OVERFLOW and math.isfinite(self.loss):
             fate += ", and lower loss scales have not helped"
         if self.source is not None:
-            return f"step {self.step}: {what}{batch}, {fate}. It first shows in {printable(self.source)}."
+            return (
+                f"step {self.step}: {what}{batch}, {fate}. It first shows in "
+                f"{printable(self.source)}."
+            )
         bad = sum(not math.isfinite(layer.norm) for layer in self.layers)
         spread = f": {bad} of {len(self.layers)} layers are non-finite" if bad else ""
         advice = "" if self.probes else " Probes of the activations may show it."
-        return f"step {self.step}: {what}{batch}, {fate}. The source cannot be located{spread}.{advice}"
+        return (
+            f"step {self.step}: {what}{batch}, {fate}. The source cannot be "
+            f"located{spread}.{advice}"
+        )
 
     def _tables(self) -> list[tuple[list[str], list[list[object]]]]:
-        trail: list[list[object]] = [[*moment[:3], moment.loss_scale or ""] for moment in self.before]
+        trail: list[list[object]] = [
+            [*moment[:3], moment.loss_scale or ""] for moment in self.before
+        ]
         tables = [(["step before", "loss", "norm", "loss scale"], trail)]
-        # Among several non-finite layers, any order would point at one of them for no reason.
+        # Among several non-finite layers, any order would point at one of them for no
+        # reason.
         ranked = self._ranked_layers()
-        layers = ranked[:_SHOWN_LAYERS] if sum(x.ratio == math.inf for x in ranked) < 2 else []
+        layers = (
+            ranked[:_SHOWN_LAYERS]
+            if sum(x.ratio == math.inf for x in ranked) < 2
+            else []
+        )
         for title, levels in (("probe", self.probes), ("layer", layers)):
-            tables.append(([title, "norm", "recent", "ratio"], [[*level, level.ratio] for level in levels]))
+            tables.append(
+                (
+                    [title, "norm", "recent", "ratio"],
+                    [[*level, level.ratio] for level in levels],
+                )
+            )
         return [table for table in tables if table[1]]
 
     def __repr__(self) -> str:
-        return "\n\n".join([self.summary, *(text_table(*table) for table in self._tables())])
+        return "\n\n".join(
+            [self.summary, *(text_table(*table) for table in self._tables())]
+        )
 
     def _repr_html_(self) -> str:
-        return html_table([self.summary], []) + "".join(html_table(*table) for table in self._tables())
+        return html_table([self.summary], []) + "".join(
+            html_table(*table) for table in self._tables()
+        )

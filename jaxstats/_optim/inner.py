@@ -21,7 +21,7 @@ Norm = Callable[[optax.Updates], jax.Array]
 
 
 def with_extra_args(name: str, tx: Optimizer) -> optax.GradientTransformationExtraArgs:
-    """Like optax's `with_extra_args_support`, which would hide them from a MultiSteps."""
+    """Like optax's `with_extra_args_support`, which hides them from a MultiSteps."""
     ok = callable(getattr(tx, "init", None)) and callable(getattr(tx, "update", None))
     hint = "Call the function that makes it, as in optax.adam(1e-3)."
     require(ok, name, tx, "an optax transformation", hint)
@@ -31,14 +31,18 @@ def with_extra_args(name: str, tx: Optimizer) -> optax.GradientTransformationExt
 
 
 def _keep(ok: jax.Array, new: chex.Numeric, old: chex.Numeric) -> chex.Numeric:
-    """One leaf of the state. It keeps its type, unless that would round its updates away."""
-    if is_measured(old) and is_measured(new) and wide_dtype(old) != jnp.result_type(old):
+    """One leaf of the state. It keeps its type, unless that rounds updates away."""
+    if (
+        is_measured(old)
+        and is_measured(new)
+        and wide_dtype(old) != jnp.result_type(old)
+    ):
         before, after = jnp.result_type(old), jnp.result_type(new)
         if after.itemsize > before.itemsize and not jax.typeof(new).weak_type:
             warnings.warn(
-                f"The optimizer turns its {before} state into {after}, so the step compiles "
-                f"twice, and lax.scan refuses it. Make the state in {after} from the start: "
-                f"tx.init(optax.tree.cast(params, jnp.{after})).",
+                f"The optimizer turns its {before} state into {after}, so the step "
+                f"compiles twice, and lax.scan refuses it. Make the state in {after} "
+                f"from the start: tx.init(optax.tree.cast(params, jnp.{after})).",
                 stacklevel=2,
             )
             old = jnp.asarray(old, after)
@@ -56,12 +60,15 @@ def _run(tape: Tape[Result]) -> Values:
     return values
 
 
-def _run_in_place(tape: Tape[Result], ok: jax.Array, old_state: optax.OptState, trial: Values | None) -> Result:
+def _run_in_place(
+    tape: Tape[Result], ok: jax.Array, old_state: optax.OptState, trial: Values | None
+) -> Result:
     """Runs the tape, and selects each new array of the state *where it is defined*.
 
     Selecting afterwards makes XLA copy the whole old state, because the updates still
     need the unselected moments, and a `cond` writes out the updates and stops all
-    fusion. This way the updates read the selected array, and the old one is overwritten.
+    fusion. This way the updates read the selected array, and the old one is
+    overwritten.
 
     After a `trial` run, only elementwise operations are repeated, since keeping their
     results would take a copy of the state. All others, such as matrix products and

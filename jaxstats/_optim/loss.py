@@ -18,7 +18,9 @@ def checked_weight(weight: object) -> jax.Array | None:
         return None
     scalar = as_scalar("weight", weight)
     if not is_traced(weight):
-        check_number("weight", weight, "finite and at least 0", lambda x: 0 <= x < math.inf)
+        check_number(
+            "weight", weight, "finite and at least 0", lambda x: 0 <= x < math.inf
+        )
     return jnp.where(jnp.isfinite(scalar) & (scalar >= 0), scalar, jnp.nan)
 
 

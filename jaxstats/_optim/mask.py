@@ -27,11 +27,14 @@ def counted_leaves(mask: Mask, tree: chex.ArrayTree) -> chex.ArrayTree:
     try:
         return jax.tree.map(spread, mask, tree)
     except (TypeError, ValueError) as error:
-        raise ValueError(f"mask must be a tree of fixed booleans that is a prefix of the parameters. {error}") from None
+        raise ValueError(
+            "mask must be a tree of fixed booleans that is a prefix of the parameters. "
+            f"{error}"
+        ) from None
 
 
 def without_frozen(tree: chex.ArrayTree, counted: chex.ArrayTree) -> chex.ArrayTree:
-    """Empties the frozen leaves, so that they keep their rows and add nothing to them."""
+    """Empties the frozen leaves, which so keep their rows and add nothing to them."""
 
     def empty_unless(leaf: chex.Numeric, is_counted: bool) -> chex.Numeric:
         return leaf if is_counted else np.zeros(0, jnp.result_type(leaf))

@@ -20,7 +20,11 @@ class Monitor:
     """A named set of parts. None among `options` stands for a part that is off."""
 
     def __init__(
-        self, name: str, axis_name: AxisName, layers: Layers | None, options: Iterable[Part[Any] | None]
+        self,
+        name: str,
+        axis_name: AxisName,
+        layers: Layers | None,
+        options: Iterable[Part[Any] | None],
     ) -> None:
         check_name("name", name)
         self.name, self.axis_name, self._layers = name, axis_name, layers
@@ -30,19 +34,32 @@ class Monitor:
     def init(self, params: optax.Params) -> dict[str, Stored]:
         return {self.name: {part.key: part.init(params) for part in self._parts}}
 
-    def open(self, state: optax.OptState, kind: type[GuardState | TrackState]) -> Stored:
+    def open(
+        self, state: optax.OptState, kind: type[GuardState | TrackState]
+    ) -> Stored:
         """The parts' states, which must be those that these settings make."""
         if not isinstance(state, kind):
-            raise ValueError(f"Expected a {kind.__name__}, got {type(state).__name__}. {ADOPT}")
+            raise ValueError(
+                f"Expected a {kind.__name__}, got {type(state).__name__}. {ADOPT}"
+            )
         expected = {self.name: sorted(part.key for part in self._parts)}
         found = {name: sorted(stored) for name, stored in state.monitors.items()}
         if found != expected:
-            raise ValueError(f"These settings need a state with {expected}, but it has {found}. {ADOPT}")
+            raise ValueError(
+                f"These settings need a state with {expected}, but it has {found}. "
+                f"{ADOPT}"
+            )
         return state.monitors[self.name]
 
-    def measure(self, stored: Stored, batch: Batch, unfrozen: optax.Updates) -> Measurement:
+    def measure(
+        self, stored: Stored, batch: Batch, unfrozen: optax.Updates
+    ) -> Measurement:
         """Measures the `unfrozen` gradients, in the rows that the whole batch has."""
-        rows = self._layers.rows(Layers.read(stored), batch.grads) if self._layers else None
+        rows = (
+            self._layers.rows(Layers.read(stored), batch.grads)
+            if self._layers
+            else None
+        )
         total, layers = measure(unfrozen, rows, self.axis_name)
         return Measurement(unfrozen, summarize(total, batch.unscale), total, layers)
 

@@ -60,7 +60,7 @@ class Part(abc.ABC, Generic[State]):
 
 
 class Scalar(Part[jax.Array]):
-    """A part that keeps one number, and shows it as the field of its one logged name."""
+    """A part that keeps one number, and shows it under its one logged name."""
 
     def init(self, params: optax.Params) -> jax.Array:
         return jnp.zeros((), real_dtype(params))

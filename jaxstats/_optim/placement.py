@@ -14,12 +14,14 @@ from jaxstats._optim.scaling import Scaling
 from jaxstats._optim.state import GuardState, Stored, TrackState
 
 _KEEPS_NAN = "inside optax.MultiSteps, which keeps a NaN for good (use accumulate=k)"
-_SEES_A_PART = "inside optax.masked or optax.partition, so the other gradients would stay scaled"
+_SEES_A_PART = (
+    "inside optax.masked or optax.partition, so the other gradients would stay scaled"
+)
 _HARMFUL = {
     optax.MultiStepsState: _KEEPS_NAN,
     optax.MaskedState: _SEES_A_PART,
     optax.PartitionState: _SEES_A_PART,
-    optax.ApplyIfFiniteState: "inside optax.apply_if_finite, which hides overflows from it",
+    optax.ApplyIfFiniteState: "inside optax.apply_if_finite, which hides overflows",
     GuardState: "inside another guard, which would measure scaled gradients",
 }
 # The wrappers of optax that make no use of gradients but to hand all of them on.
@@ -31,7 +33,10 @@ _HARMLESS = {
     "ScheduleFreeState",
     "SplitRealAndImaginaryState",
 }
-_LINE_SEARCHES = (optax.ScaleByBacktrackingLinesearchState, optax.ScaleByZoomLinesearchState)
+_LINE_SEARCHES = (
+    optax.ScaleByBacktrackingLinesearchState,
+    optax.ScaleByZoomLinesearchState,
+)
 
 
 class Found(NamedTuple):
@@ -54,7 +59,9 @@ def _obstacle(parent: object, place: int) -> str | None:
     return None
 
 
-def _nodes(node: object, obstacles: tuple[str, ...] = ()) -> Iterator[tuple[object, tuple[str, ...]]]:
+def _nodes(
+    node: object, obstacles: tuple[str, ...] = ()
+) -> Iterator[tuple[object, tuple[str, ...]]]:
     yield node, obstacles
     children = jax.tree.leaves(node, is_leaf=lambda x: x is not node)
     for place, child in enumerate(children):
@@ -74,7 +81,10 @@ def find_all(opt_state: optax.OptState) -> list[Found]:
 
 def nothing_found(what: str, opt_state: optax.OptState) -> ValueError:
     if callable(getattr(opt_state, "init", None)):
-        return ValueError("Got the transformation itself. Pass its state, from tx.init(params) or tx.update(...).")
+        return ValueError(
+            "Got the transformation itself. Pass its state, from tx.init(params) or "
+            "tx.update(...)."
+        )
     return ValueError(
         f"Found no {what} in this {type(opt_state).__name__}. "
         "Pass the state of an optimizer that is wrapped in jaxstats.guard(...)."
@@ -89,25 +99,42 @@ def find_guards(opt_state: optax.OptState) -> list[Found]:
 
 
 def find_scaler(opt_state: optax.OptState) -> Stored:
-    """The state of the guard with a scaler; empty without one. Refuses misplaced guards."""
+    """The state of the guard with a scaler, or {}. Refuses misplaced guards."""
     guards = find_guards(opt_state)
     scaling = [guard for guard in guards if Scaling.key in guard.stored]
     if len(scaling) > 1:
         names = [guard.name for guard in scaling]
-        raise ValueError(f"One loss cannot have the scales of {names}. Put one guard with a scaler around them all.")
+        raise ValueError(
+            f"One loss cannot have the scales of {names}. Put one guard with a scaler "
+            "around them all."
+        )
     for guard in guards:
         for obstacle in guard.obstacles:
-            if Scaling.key in guard.stored or obstacle == guard.obstacles[0] == _KEEPS_NAN:
-                raise ValueError(f"The guard {guard.name!r} stands {obstacle}. Wrap the whole optimizer in it.")
+            if (
+                Scaling.key in guard.stored
+                or obstacle == guard.obstacles[0] == _KEEPS_NAN
+            ):
+                raise ValueError(
+                    f"The guard {guard.name!r} stands {obstacle}. Wrap the whole "
+                    "optimizer in it."
+                )
     return scaling[0].stored if scaling else {}
 
 
 def check_inner(inner_state: optax.OptState, has_scaler: bool) -> None:
     """Refuses an optimizer that cannot work inside a guard."""
     if any(Scaling.key in found.stored for found in find_all(inner_state)):
-        raise ValueError("A guard with a scaler stands inside another guard. Give the scaler to the outer one.")
-    if has_scaler and any(isinstance(node, _LINE_SEARCHES) for node, _ in _nodes(inner_state)):
-        raise ValueError("A line search takes gradients of its own, which a scaler cannot check. Use scaler=None.")
+        raise ValueError(
+            "A guard with a scaler stands inside another guard. Give the scaler to the "
+            "outer one."
+        )
+    if has_scaler and any(
+        isinstance(node, _LINE_SEARCHES) for node, _ in _nodes(inner_state)
+    ):
+        raise ValueError(
+            "A line search takes gradients of its own, which a scaler cannot check. "
+            "Use scaler=None."
+        )
 
 
 def trained(tree: chex.ArrayTree, inner_state: optax.OptState) -> chex.ArrayTree:

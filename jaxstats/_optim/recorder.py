@@ -21,8 +21,8 @@ from jaxstats._optim.telemetry import Telemetry
 Probes = GradientStats | Sequence[GradientStats] | Mapping[str, GradientStats] | None
 
 _LEVEL_STEPS = 16
-# After so many overflows in a row, backing off has not helped. The first scale may be far
-# too high, so more are allowed until a step has been applied.
+# After so many overflows in a row, backing off has not helped. The first scale may be
+# far too high, so more are allowed until a step has been applied.
 _FUTILE_OVERFLOWS, _FUTILE_FIRST_OVERFLOWS = 4, 10
 # In place of the current frame's outcome while a window is open: its gradients went bad
 # on this frame's call, or one of its calls is an incident already.
@@ -33,7 +33,8 @@ class Frame(NamedTuple):
     """One step and its surroundings. The trail ends with the step itself."""
 
     trail_steps: jax.Array  # 0 marks an empty place.
-    trail_figures: jax.Array  # Loss, gradient norm and loss scale; a scale of 0 means none.
+    # Loss, gradient norm and loss scale; a scale of 0 means none.
+    trail_figures: jax.Array
     frame_outcome: jax.Array
     batch_words: jax.Array
     has_batch_id: jax.Array
@@ -55,10 +56,12 @@ def _push(array: jax.Array, value: jax.Array) -> jax.Array:
 
 
 def _backing_off_failed(record: Telemetry) -> jax.Array:
-    """True once for a long streak of overflows. At the start, infinities alone are expected."""
+    """True once for a long streak of overflows. At first, infinities are expected."""
     streak = record.consecutive_skips
     from_the_start = (streak == _FUTILE_FIRST_OVERFLOWS) & record.gradients.has_nan
-    too_long = jnp.where(record.applied_steps > 0, streak == _FUTILE_OVERFLOWS, from_the_start)
+    too_long = jnp.where(
+        record.applied_steps > 0, streak == _FUTILE_OVERFLOWS, from_the_start
+    )
     return (record.outcome == Outcome.OVERFLOW.value) & too_long
 
 
@@ -71,7 +74,9 @@ def _with_verdict(frame: Frame, record: Telemetry, gradient_norms: jax.Array) ->
     )
 
 
-def _with_latest(kept: Frame, frame: Frame, is_first: jax.Array, is_new: jax.Array) -> Frame:
+def _with_latest(
+    kept: Frame, frame: Frame, is_first: jax.Array, is_new: jax.Array
+) -> Frame:
     """Keeps `frame` as a new incident, or else in place of the latest."""
 
     def keep(slots: jax.Array, new: jax.Array) -> jax.Array:
@@ -84,14 +89,15 @@ def _with_latest(kept: Frame, frame: Frame, is_first: jax.Array, is_new: jax.Arr
 
 @dataclasses.dataclass(frozen=True)
 class FlightRecorder:
-    """Keeps the first incident of a run and the latest few, each with the steps before it.
+    """Keeps the first incident and the latest few, each with the steps before it.
 
     An incident is a spike, or a NaN or infinity other than a routine overflow. Under
     `accumulate`, it blames the call that spoiled the window. Carry the state
     beside the optimizer's. `state.should_stop` is true while the guard is stalled.
 
     Attributes:
-      layer_names: the names of the guard's per-layer rows, from `layer_names`, if it has any.
+      layer_names: the names of the guard's per-layer rows, from `layer_names`, if it
+        has any.
       probe_names: the names of the activations that `update` gets, in forward order.
       latest: how many of the latest incidents to keep.
       context: how many steps before each.
@@ -107,13 +113,23 @@ class FlightRecorder:
         check_integer("context", self.context, 0, 1024)
         for field in ("layer_names", "probe_names"):
             names = getattr(self, field)
-            ok = isinstance(names, (list, tuple)) and all(isinstance(name, str) for name in names)
-            require(ok and len(set(names)) == len(names), field, names, "a list of distinct names")
+            ok = isinstance(names, (list, tuple)) and all(
+                isinstance(name, str) for name in names
+            )
+            require(
+                ok and len(set(names)) == len(names),
+                field,
+                names,
+                "a list of distinct names",
+            )
             object.__setattr__(self, field, tuple(names))
 
     def init(self) -> RecorderState:
         def frames(*shape: int) -> Frame:
-            trail, width = (*shape, self.context + 1), 1 + len(self.layer_names) + len(self.probe_names)
+            trail, width = (
+                (*shape, self.context + 1),
+                1 + len(self.layer_names) + len(self.probe_names),
+            )
             return Frame(
                 jnp.zeros(trail, jnp.int32),
                 jnp.zeros((*trail, 3), jnp.float32),
@@ -125,7 +141,9 @@ class FlightRecorder:
             )
 
         zero = jnp.zeros((), jnp.int32)
-        return RecorderState(zero, jnp.zeros((), bool), jnp.copy(zero), frames(), frames(1 + self.latest))
+        return RecorderState(
+            zero, jnp.zeros((), bool), jnp.copy(zero), frames(), frames(1 + self.latest)
+        )
 
     def update(
         self,
@@ -143,17 +161,30 @@ class FlightRecorder:
           record: `telemetry(opt_state)`, after the update.
           loss: the unscaled loss.
           batch_id: an integer by which you can find the batch again.
-          probes: `gradient_stats` of activations: a dict by `probe_names`, a list in their
-            order, or one record with a row for each.
+          probes: `gradient_stats` of activations: a dict by `probe_names`, a list in
+            their order, or one record with a row for each.
         """
-        require(isinstance(record, Telemetry), "record", type(record), "jaxstats.telemetry(opt_state)")
+        require(
+            isinstance(record, Telemetry),
+            "record",
+            type(record),
+            "jaxstats.telemetry(opt_state)",
+        )
         loss, old = as_scalar("loss", loss), state.current
         norms = self._norms(record, probes)
-        if old.norms.shape != norms.shape or state.kept.trail_steps.shape != (1 + self.latest, 1 + self.context):
-            raise ValueError("The state was made by a FlightRecorder with other settings. Start anew with init().")
+        if old.norms.shape != norms.shape or state.kept.trail_steps.shape != (
+            1 + self.latest,
+            1 + self.context,
+        ):
+            raise ValueError(
+                "The state was made by a FlightRecorder with other settings. Start "
+                "anew with init()."
+            )
         batch_words = jnp.asarray(to_words(0 if batch_id is None else batch_id))
         if batch_words.shape != (2,):
-            raise ValueError(f"batch_id must be one integer, got shape {batch_words.shape[:-1]}.")
+            raise ValueError(
+                f"batch_id must be one integer, got shape {batch_words.shape[:-1]}."
+            )
         scale = jnp.zeros_like(loss) if record.loss_scale is None else record.loss_scale
         frame = Frame(
             _push(old.trail_steps, record.step_count),
@@ -173,10 +204,17 @@ class FlightRecorder:
 
         if record.window_is_clean is not None:
             found = norms[: 1 + len(self.layer_names)]
-            spoiled, reported = old.frame_outcome == _SPOILED, old.frame_outcome == _REPORTED
-            frame = select(spoiled & ~bad_loss, _with_verdict(old, record, found), frame)
+            spoiled, reported = (
+                old.frame_outcome == _SPOILED,
+                old.frame_outcome == _REPORTED,
+            )
+            frame = select(
+                spoiled & ~bad_loss, _with_verdict(old, record, found), frame
+            )
             latest = _with_verdict(jax.tree.map(lambda x: x[-1], kept), record, found)
-            amended = _with_latest(kept, latest, is_first=state.num_incidents == 1, is_new=jnp.array(False))
+            amended = _with_latest(
+                kept, latest, is_first=state.num_incidents == 1, is_new=jnp.array(False)
+            )
             kept = select(reported & failed, amended, kept)
             failed &= ~reported
             is_open = record.outcome == Outcome.ACCUMULATING.value
@@ -188,7 +226,9 @@ class FlightRecorder:
         good_steps = increment(state.good_steps, good)
         memory = jnp.clip(good_steps, 1, _LEVEL_STEPS).astype(jnp.float32)
         levels = jnp.where(good, old.levels + (norms - old.levels) / memory, old.levels)
-        added = _with_latest(kept, frame, is_first=state.num_incidents == 0, is_new=incident)
+        added = _with_latest(
+            kept, frame, is_first=state.num_incidents == 0, is_new=incident
+        )
         return RecorderState(
             num_incidents=increment(state.num_incidents, incident),
             should_stop=jnp.copy(record.stalled),
@@ -200,23 +240,50 @@ class FlightRecorder:
     def _norms(self, record: Telemetry, probes: Probes) -> jax.Array:
         if isinstance(probes, Mapping):
             ok = set(probes) == set(self.probe_names)
-            require(ok, "The keys of probes", list(probes), f"probe_names={self.probe_names}")
+            require(
+                ok,
+                "The keys of probes",
+                list(probes),
+                f"probe_names={self.probe_names}",
+            )
             probes = [probes[name] for name in self.probe_names]
         probes = [probes] if isinstance(probes, GradientStats) else list(probes or ())
         for probe in probes:
-            require(isinstance(probe, GradientStats), "A probe", type(probe), "gradient_stats(activation)")
+            require(
+                isinstance(probe, GradientStats),
+                "A probe",
+                type(probe),
+                "gradient_stats(activation)",
+            )
         layers = [] if record.layers is None else [record.layers]
-        for field, stats, source in (("layer_names", layers, "guard(layers=...)"), ("probe_names", probes, "probes=")):
+        for field, stats, source in (
+            ("layer_names", layers, "guard(layers=...)"),
+            ("probe_names", probes, "probes="),
+        ):
             rows, names = sum(x.global_norm.size for x in stats), getattr(self, field)
             if rows != len(names):
-                raise ValueError(f"{field} has {len(names)} names, but {source} gave {rows} rows. Make them agree.")
-        columns = [narrow(x.global_norm, jnp.float32).ravel() for x in (record.gradients, *layers, *probes)]
+                raise ValueError(
+                    f"{field} has {len(names)} names, but {source} gave {rows} rows. "
+                    "Make them agree."
+                )
+        columns = [
+            narrow(x.global_norm, jnp.float32).ravel()
+            for x in (record.gradients, *layers, *probes)
+        ]
         return jax.lax.stop_gradient(jnp.concatenate(columns))
 
     def incidents(self, state: RecorderState) -> list[Incident]:
         """Reads the kept incidents on the host, oldest first."""
-        hint = "Pick one run of a vmapped state with jax.tree.map(lambda x: x[i], state)."
-        require(np.ndim(state.num_incidents) == 0, "The state's shape", np.shape(state.num_incidents), "()", hint)
+        hint = (
+            "Pick one run of a vmapped state with jax.tree.map(lambda x: x[i], state)."
+        )
+        require(
+            np.ndim(state.num_incidents) == 0,
+            "The state's shape",
+            np.shape(state.num_incidents),
+            "()",
+            hint,
+        )
         count, kept = jax.device_get((state.num_incidents, state.kept))
         later = min(int(count) - 1, self.latest)
         slots = [0, *range(1 + self.latest - later, 1 + self.latest)] if count else []
@@ -225,10 +292,14 @@ class FlightRecorder:
     def _incident(self, frame: Frame) -> Incident:
         *before, now = (
             Moment(step, loss, norm, scale or None)
-            for step, (loss, norm, scale) in zip(frame.trail_steps.tolist(), frame.trail_figures.tolist(), strict=True)
+            for step, (loss, norm, scale) in zip(
+                frame.trail_steps.tolist(), frame.trail_figures.tolist(), strict=True
+            )
         )
         names = (*self.layer_names, *self.probe_names)
-        rows = tuple(map(Level, names, frame.norms[1:].tolist(), frame.levels[1:].tolist()))
+        rows = tuple(
+            map(Level, names, frame.norms[1:].tolist(), frame.levels[1:].tolist())
+        )
         return Incident(
             step=now.step,
             outcome=Outcome(int(frame.frame_outcome)),

@@ -22,7 +22,9 @@ class Scaling(Part[ScalerState]):
     logged: ClassVar[Catalog] = {
         "scaler": {
             "scale": Quantity("Next loss scale", "The scale for the next step"),
-            "consecutive_good_steps": Quantity("Good steps", "Good steps since the scale grew or overflowed", "steps"),
+            "consecutive_good_steps": Quantity(
+                "Good steps", "Good steps since the scale grew or overflowed", "steps"
+            ),
             "enabled": Quantity("Scaling enabled", "Whether the loss is scaled"),
         }
     }
@@ -56,7 +58,9 @@ class Scaling(Part[ScalerState]):
 @dataclasses.dataclass(frozen=True)
 class ScaleUsed(Scalar):
     key = "scale_used"
-    logged: ClassVar[Catalog] = {"guard": {"loss_scale": Quantity("Loss scale", "The scale that this step used")}}
+    logged: ClassVar[Catalog] = {
+        "guard": {"loss_scale": Quantity("Loss scale", "The scale that this step used")}
+    }
     scaler: GradScaler
 
     def init(self, params: optax.Params) -> jax.Array:

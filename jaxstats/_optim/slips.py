@@ -11,9 +11,9 @@ from jax.extend.core import get_opaque_trace_state
 from jaxstats._core.checks import is_traced
 
 _STALE = (
-    "This function from jaxstats.value_and_grad keeps the loss scale of the state that it "
-    "was built with, so its gradients will be wrong once the scale moves. Build it where "
-    "you call it: jaxstats.value_and_grad(fn, opt_state)(params, batch)."
+    "This function from jaxstats.value_and_grad keeps the loss scale of the state that "
+    "it was built with, so its gradients will be wrong once the scale moves. Build it "
+    "where you call it: jaxstats.value_and_grad(fn, opt_state)(params, batch)."
 )
 
 
@@ -40,19 +40,26 @@ class ScaleAge:
         if not self._is_traced and (self._uses > 1 or trace != self._read_in):
             warnings.warn(_STALE, stacklevel=3)
         elif trace != self._read_in:
-            # Fine in a loop over the parts of one batch, but not if that loop updates too.
+            # Fine in a loop over the parts of one batch, but not if that loop updates
+            # too.
             _borrower.trace = trace
 
 
-def check_update(value: chex.Numeric | None, extra: Mapping[str, object], has_scaler: bool) -> None:
+def check_update(
+    value: chex.Numeric | None, extra: Mapping[str, object], has_scaler: bool
+) -> None:
     """Unknown arguments go on to the optimizer, which mostly ignores them."""
     for name, given in extra.items():
         if value is None and "loss" in name.lower() and not callable(given):
             warnings.warn(
-                f"The guard does not look at {name}=, so a NaN loss will not skip the step. Pass the loss as value=.",
+                f"The guard does not look at {name}=, so a NaN loss will not skip the "
+                "step. Pass the loss as value=.",
                 stacklevel=3,
             )
         if name == "weights" and getattr(given, "shape", ()) == ():
-            warnings.warn("The guard does not look at weights=. Did you mean weight=?", stacklevel=3)
+            warnings.warn(
+                "The guard does not look at weights=. Did you mean weight=?",
+                stacklevel=3,
+            )
     if has_scaler and get_opaque_trace_state() == _borrower.trace:
         warnings.warn(_STALE, stacklevel=3)

@@ -20,26 +20,44 @@ from jaxstats._optim.step import Step
 
 @dataclasses.dataclass(frozen=True)
 class History(Part[HistoryState]):
-    """`checks_clipping` is for a clip whose result was measured, rather than derived."""
+    """`checks_clipping` is for a clip whose result was measured, not derived."""
 
     key = "history"
     logged: ClassVar[Catalog] = {
         "guard": {
-            "is_spike": Quantity("Spike", "The norm was above the spike threshold", None, False),
-            "spike_threshold": Quantity("Spike threshold", "What the norm was held against; 0 until the window fills"),
+            "is_spike": Quantity(
+                "Spike", "The norm was above the spike threshold", None, False
+            ),
+            "spike_threshold": Quantity(
+                "Spike threshold",
+                "What the norm was held against; 0 until the window fills",
+            ),
         },
         "history": {
-            "num_steps": Quantity("Norms seen", "Norms that entered the history", "steps"),
-            "num_non_finite": Quantity("Non-finite norms", "Norms that were NaN or infinite", "steps", False),
+            "num_steps": Quantity(
+                "Norms seen", "Norms that entered the history", "steps"
+            ),
+            "num_non_finite": Quantity(
+                "Non-finite norms", "Norms that were NaN or infinite", "steps", False
+            ),
             "min": Quantity("Lowest norm", "Lowest finite norm so far"),
             "max": Quantity("Highest norm", "Highest finite norm so far"),
             "mean": Quantity("Mean norm", "Mean of the finite norms so far"),
-            "num_spikes": Quantity("Spikes", "Norms above the spike threshold so far", "steps", False),
-            "all_non_negative": Quantity("Norms valid", "Every norm was finite and at least 0", None, True),
-            "clipping_non_expansive": Quantity(
-                "Clipping valid", "No clipped norm was invalid or above its norm", None, True
+            "num_spikes": Quantity(
+                "Spikes", "Norms above the spike threshold so far", "steps", False
             ),
-            "max_exceeds_cap": Quantity("Cap exceeded", "Some clipped norm was above the cap", None, False),
+            "all_non_negative": Quantity(
+                "Norms valid", "Every norm was finite and at least 0", None, True
+            ),
+            "clipping_non_expansive": Quantity(
+                "Clipping valid",
+                "No clipped norm was invalid or above its norm",
+                None,
+                True,
+            ),
+            "max_exceeds_cap": Quantity(
+                "Cap exceeded", "Some clipped norm was above the cap", None, False
+            ),
         },
     }
     rule: NormHistory
@@ -61,11 +79,17 @@ class History(Part[HistoryState]):
         clipping = (step.clip.norm, step.clip.cap) if self.checks_clipping else ()
         entered = self.rule.update(state, step.measurement.stats.global_norm, *clipping)
         enters = step.batch.is_due & (step.outcome != Outcome.OVERFLOW.value)
-        return select(enters, entered, state._replace(is_spike=jnp.zeros_like(state.is_spike)))
+        return select(
+            enters, entered, state._replace(is_spike=jnp.zeros_like(state.is_spike))
+        )
 
     @classmethod
     def report(cls, state: HistoryState) -> Report:
-        return {"history": report_of(state), "is_spike": state.is_spike, "spike_threshold": state.spike_threshold}
+        return {
+            "history": report_of(state),
+            "is_spike": state.is_spike,
+            "spike_threshold": state.spike_threshold,
+        }
 
     @classmethod
     def adopt(cls, fresh: HistoryState, saved: chex.ArrayTree) -> chex.ArrayTree:

@@ -1,4 +1,4 @@
-"""What the guard does on each call: accumulate, measure, decide, clip, apply, record."""
+"""The guard's stages: accumulate, measure, decide, clip, apply, record."""
 
 import dataclasses
 import functools
@@ -101,7 +101,9 @@ class Stages:
         )
         return Verdict(outcome, spike_limit if self.on_spike == "clip" else None)
 
-    def clip(self, stored: Stored, batch: Batch, measurement: Measurement, verdict: Verdict) -> Clip:
+    def clip(
+        self, stored: Stored, batch: Batch, measurement: Measurement, verdict: Verdict
+    ) -> Clip:
         """Clips to the cap, or to a spike's threshold if that is lower."""
         cap = self.cap.current(stored) if self.cap else None
         limits = [limit for limit in (cap, verdict.spike_limit) if limit is not None]
@@ -109,13 +111,19 @@ class Stages:
             return Clip(cap=None, norm=None, factors=(batch.unscale, 1))
         limit = functools.reduce(jnp.minimum, limits)
         norm = clipped_norm(measurement.stats.global_norm, limit)
-        factors = clip_factors(measurement, batch.unscale, limit, self.monitor.axis_name)
+        factors = clip_factors(
+            measurement, batch.unscale, limit, self.monitor.axis_name
+        )
         return Clip(cap, norm, factors)
 
-    def apply(self, call: Call, batch: Batch, verdict: Verdict, clip: Clip) -> tuple[Batch, Applied]:
-        """Runs the optimizer on a batch that is due, and keeps its work if all is well."""
+    def apply(
+        self, call: Call, batch: Batch, verdict: Verdict, clip: Clip
+    ) -> tuple[Batch, Applied]:
+        """Runs the optimizer on a batch that is due, and keeps its work if good."""
         ok = verdict.outcome == Outcome.APPLIED.value
-        extra = call.extra if batch.loss is None else {**call.extra, "value": batch.loss}
+        extra = (
+            call.extra if batch.loss is None else {**call.extra, "value": batch.loss}
+        )
 
         def optimize() -> Result:
             like = self._in_inner_types(call.grads)
@@ -135,7 +143,10 @@ class Stages:
 
     def _param_norm(self, call: Call) -> jax.Array:
         if call.params is None:
-            raise ValueError("watch includes 'params', so pass them: tx.update(grads, state, params).")
+            raise ValueError(
+                "watch includes 'params', so pass them: tx.update(grads, state, "
+                "params)."
+            )
         params = placement.trained(call.params, call.inner_state)
         if self.mask is not None:
             params = without_frozen(params, call.counted)
@@ -154,7 +165,7 @@ def _first_that_holds(*cases: tuple[jax.Array | bool, Outcome]) -> jax.Array:
 
 
 def _final_outcome(call: Call, verdict: Verdict, applied: Applied) -> jax.Array:
-    """The verdict, unless the optimizer failed on a good batch or held its step back."""
+    """The verdict, unless the optimizer failed on a good batch or held back."""
     norm = applied.norms.updates
     held_back = placement.held_back(call.inner_state, applied.inner_state)
     own = _first_that_holds(

@@ -35,7 +35,7 @@ def outcome_name(code: int) -> str:
 
 
 def is_non_finite(outcome: Codes) -> Codes:
-    """Whether a step was skipped for a NaN or infinity that no lower scale will mend."""
+    """Whether a step was skipped for a NaN or infinity that no lower scale mends."""
     return (
         (outcome == Outcome.NON_FINITE_GRADIENT.value)
         | (outcome == Outcome.NON_FINITE_LOSS.value)

@@ -24,13 +24,19 @@ class Gradients(Part[GradientStats]):
     key = "gradients"
     logged: ClassVar[Catalog] = {
         "grads": {
-            "global_norm": Quantity("Gradient norm", "L2 norm of the unscaled gradients before clipping"),
+            "global_norm": Quantity(
+                "Gradient norm", "L2 norm of the unscaled gradients before clipping"
+            ),
             "min_value": Quantity("Gradient minimum", "Lowest finite element"),
             "max_value": Quantity("Gradient maximum", "Highest finite element"),
             "mean_value": Quantity("Gradient mean", "Mean of the finite elements"),
             "num_parameters": Quantity("Parameters", "Elements measured", "elements"),
-            "num_infinite": Quantity("Infinite gradients", "Elements that are infinite", "elements", False),
-            "num_nan": Quantity("NaN gradients", "Elements that are NaN", "elements", False),
+            "num_infinite": Quantity(
+                "Infinite gradients", "Elements that are infinite", "elements", False
+            ),
+            "num_nan": Quantity(
+                "NaN gradients", "Elements that are NaN", "elements", False
+            ),
         }
     }
 
@@ -47,7 +53,7 @@ class Gradients(Part[GradientStats]):
 
 @dataclasses.dataclass(frozen=True)
 class Layers(Part[GradientStats]):
-    """Each row is logged under its layer's name, with the definitions of `Gradients`."""
+    """Each row is logged under its layer's name, and defined as in `Gradients`."""
 
     key = "layers"
     grouping: Grouping
@@ -56,7 +62,11 @@ class Layers(Part[GradientStats]):
     def from_options(cls, layers: LayerOptions) -> "Layers | None":
         if isinstance(layers, bool):
             return cls(Grouping()) if layers else None
-        ok = isinstance(layers, Mapping) and set(layers) <= {"depth", "include", "stacked"}
+        ok = isinstance(layers, Mapping) and set(layers) <= {
+            "depth",
+            "include",
+            "stacked",
+        }
         expected = "True, False, or a dict with the keys depth, include or stacked"
         require(ok, "layers", layers, expected)
         return cls(Grouping(**layers))  # type: ignore[arg-type]
@@ -71,11 +81,16 @@ class Layers(Part[GradientStats]):
     def rows(self, state: GradientStats, grads: optax.Updates) -> Rows:
         rows, shape = self.grouping.rows(grads), state.global_norm.shape
         if shape != (len(rows.names),):
-            raise ValueError(f"layers gives {len(rows.names)} rows, but the state's have shape {shape}. {ADOPT}")
+            raise ValueError(
+                f"layers gives {len(rows.names)} rows, but the state's have shape "
+                f"{shape}. {ADOPT}"
+            )
         return rows
 
     def update(self, state: GradientStats, step: Step) -> GradientStats:
-        return latest(step, summarize(step.measurement.layers, step.batch.unscale), state)
+        return latest(
+            step, summarize(step.measurement.layers, step.batch.unscale), state
+        )
 
     @classmethod
     def report(cls, state: GradientStats) -> Report:

@@ -13,7 +13,7 @@ from jaxstats._core.tally import Tally
 
 
 class Call(NamedTuple):
-    """The arguments of one call. `counted` has a flag for each leaf that is not frozen."""
+    """The arguments of one call. `counted` flags the leaves that are not frozen."""
 
     grads: optax.Updates
     value: chex.Numeric | None
@@ -48,7 +48,7 @@ class Batch(NamedTuple):
 
 
 class Measurement(NamedTuple):
-    """What one pass over `grads` found. `stats` is unscaled, and the tallies are not."""
+    """What one pass over `grads` found. `stats` is unscaled; the tallies are not."""
 
     grads: optax.Updates  # Those of the batch that are not frozen.
     stats: GradientStats

@@ -26,19 +26,22 @@ class Telemetry(NamedTuple):
 
     Attributes:
       step_count: the calls of `update` so far, accumulating ones included.
-      applied_steps, skipped_steps, consecutive_skips: these count whole windows of `accumulate`.
+      applied_steps, skipped_steps, consecutive_skips: these count whole windows of
+        `accumulate`.
       applied: this call changed the parameters.
       outcome: a code from `Outcome`.
-      stalled: ten or more steps in a row were skipped, the last for a NaN or infinity that
-        no lower loss scale can mend.
-      is_spike, spike_threshold: the history's verdict; the threshold is 0 until its window is full.
+      stalled: ten or more steps in a row were skipped, the last for a NaN or infinity
+        that no lower loss scale can mend.
+      is_spike, spike_threshold: the history's verdict; the threshold is 0 until its
+        window is full.
       gradients, layers: statistics of the unscaled gradients, before clipping.
       clipped_norm, max_grad_norm: the norm after clipping, and the cap.
       history: the report on all norms so far.
       loss_scale: the scale that this step used.
       scaler: the scale for the next step.
       update_norm, param_norm: of the updates, and of the parameters before them.
-      window_is_clean: under `accumulate`, no call of this window so far had a NaN or infinity.
+      window_is_clean: under `accumulate`, no call of this window so far had a NaN or
+        infinity.
     """
 
     step_count: jax.Array
@@ -72,14 +75,15 @@ def _read(stored: Stored) -> Telemetry:
 
 
 def telemetry(opt_state: optax.OptState, name: str | None = None) -> Telemetry:
-    """Reads the guard or tracker in `opt_state`, at any depth; among several, the one called `name`."""
+    """Reads the guard or tracker in `opt_state`, at any depth; of several, `name`."""
     everything = find_all(opt_state)
     if not everything:
         raise nothing_found("guard or tracker", opt_state)
     matches = [found for found in everything if name in (None, found.name)]
     if len(matches) != 1:
         raise ValueError(
-            f"name={name!r} matches {len(matches)} of the guards and trackers {[found.name for found in everything]}. "
-            "Give each its own name, and pass one of them."
+            f"name={name!r} matches {len(matches)} of the guards and trackers "
+            f"{[found.name for found in everything]}. Give each its own name, and pass "
+            "one of them."
         )
     return _read({key: PARTS[key].shown(x) for key, x in matches[0].stored.items()})

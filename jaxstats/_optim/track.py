@@ -48,7 +48,10 @@ def track(
         return TrackState(inner.init(params), monitor.init(params))
 
     def update(
-        grads: optax.Updates, state: TrackState, params: optax.Params | None = None, **extra: object
+        grads: optax.Updates,
+        state: TrackState,
+        params: optax.Params | None = None,
+        **extra: object,
     ) -> tuple[optax.Updates, TrackState]:
         stored = monitor.open(state, TrackState)
         one = jnp.ones((), jnp.float32)

@@ -15,7 +15,9 @@ from jaxstats._optim.step import Step
 
 class UpdateNorm(Scalar):
     key = "update_norm"
-    logged: ClassVar[Catalog] = {"guard": {key: Quantity("Update norm", "L2 norm of the optimizer's updates")}}
+    logged: ClassVar[Catalog] = {
+        "guard": {key: Quantity("Update norm", "L2 norm of the optimizer's updates")}
+    }
 
     def update(self, state: jax.Array, step: Step) -> jax.Array:
         assert step.norms.updates is not None
@@ -25,7 +27,11 @@ class UpdateNorm(Scalar):
 class ParamNorm(Scalar):
     key = "param_norm"
     logged: ClassVar[Catalog] = {
-        "guard": {key: Quantity("Parameter norm", "L2 norm of the parameters before the update")}
+        "guard": {
+            key: Quantity(
+                "Parameter norm", "L2 norm of the parameters before the update"
+            )
+        }
     }
 
     def update(self, state: jax.Array, step: Step) -> jax.Array:

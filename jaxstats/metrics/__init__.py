@@ -6,7 +6,16 @@ from jaxstats.metrics._classification import Accuracy, FBeta, Precision, Recall
 from jaxstats.metrics._collection import Collection
 from jaxstats.metrics._early_stopping import EarlyStopping
 from jaxstats.metrics._epochs import EpochTable
-from jaxstats.metrics._values import Last, Max, Mean, Min, MovingAverage, Perplexity, Std, Sum
+from jaxstats.metrics._values import (
+    Last,
+    Max,
+    Mean,
+    Min,
+    MovingAverage,
+    Perplexity,
+    Std,
+    Sum,
+)
 
 __all__ = [
     "Accuracy",

@@ -18,12 +18,18 @@ from jaxstats.metrics._definition import MetricDefinition, NumericAttributes
 _SHORT = 2048  # Few enough values for one accumulator.
 
 
-def merge_across(merge: Callable[[Any, Any], Any], state: Any, axis_name: Hashable) -> Any:
-    """Gathers the states and merges them in order. A plain `psum` would round, and lose the carries."""
+def merge_across(
+    merge: Callable[[Any, Any], Any], state: Any, axis_name: Hashable
+) -> Any:
+    """Gathers the states and merges them in order, since a `psum` would round."""
     mine = jnp.arange(lax.axis_size(axis_name)) == lax.axis_index(axis_name)
     # Unlike all_gather, a psum of one row each is known to give every device the same.
-    rows = jax.tree.map(lambda x: jnp.where(mine.reshape(-1, *[1] * x.ndim), x[None], 0), state)
-    rows = jax.tree.map(lambda x, like: x.astype(like.dtype), lax.psum(rows, axis_name), state)
+    rows = jax.tree.map(
+        lambda x: jnp.where(mine.reshape(-1, *[1] * x.ndim), x[None], 0), state
+    )
+    rows = jax.tree.map(
+        lambda x, like: x.astype(like.dtype), lax.psum(rows, axis_name), state
+    )
     first, rest = (jax.tree.map(lambda x, i=i: x[i], rows) for i in (0, slice(1, None)))
     return lax.scan(lambda a, b: (merge(a, b), None), first, rest)[0]
 
@@ -32,8 +38,9 @@ def merge_across(merge: Callable[[Any, Any], Any], state: Any, axis_name: Hashab
 class Metric(abc.ABC):
     """The settings of a metric, with `init`, `update`, `merge` and `compute`.
 
-    Subclass it, or more simply `Mean`, to write your own. `update` takes `weights`, which may
-    be a mask and broadcast to the values; what has weight 0 is ignored even if it is NaN.
+    Subclass it, or more simply `Mean`, to write your own. `update` takes `weights`,
+    which may be a mask and broadcast to the values; what has weight 0 is ignored even
+    if it is NaN.
 
     Attributes:
       name: the metric's id, in collections and logs.
@@ -53,11 +60,17 @@ class Metric(abc.ABC):
     @property
     def definition(self) -> MetricDefinition:
         attributes = NumericAttributes(self.unit, self.higher_is_better)
-        return MetricDefinition(self.name, self.name, self.description or self._describe(), attributes)
+        return MetricDefinition(
+            self.name, self.name, self.description or self._describe(), attributes
+        )
 
     def _describe(self) -> str:
         common = {field.name for field in dataclasses.fields(Metric)}
-        own = [f"{f.name}={getattr(self, f.name)!r}" for f in dataclasses.fields(self) if f.name not in common]
+        own = [
+            f"{f.name}={getattr(self, f.name)!r}"
+            for f in dataclasses.fields(self)
+            if f.name not in common
+        ]
         return type(self).__name__ + (f" with {', '.join(own)}" if own else "")
 
     @abc.abstractmethod
@@ -89,17 +102,27 @@ def broadcast_weights(weights: Any, shape: tuple[int, ...]) -> jax.Array:
     )
     if not fits:
         raise ValueError(
-            f"weights of shape {weights.shape} do not broadcast to the shape of the values or labels, {shape}. "
-            "Axes are matched from the last; add missing ones with weights[..., None]."
+            f"weights of shape {weights.shape} do not broadcast to the shape of the "
+            f"values or labels, {shape}. Axes are matched from the last; add missing "
+            "ones with weights[..., None]."
         )
-    return jnp.broadcast_to(weights if weights.dtype == bool else lax.stop_gradient(weights.astype(jnp.float32)), shape)
+    return jnp.broadcast_to(
+        weights
+        if weights.dtype == bool
+        else lax.stop_gradient(weights.astype(jnp.float32)),
+        shape,
+    )
 
 
 def weighted(values: jax.Array, weights: jax.Array) -> jax.Array:
     if values.dtype == weights.dtype == bool:
         return values & weights
     values = values.astype(jnp.float32)
-    return jnp.where(weights, values, 0) if weights.dtype == bool else jnp.where(weights != 0, values * weights, 0)
+    return (
+        jnp.where(weights, values, 0)
+        if weights.dtype == bool
+        else jnp.where(weights != 0, values * weights, 0)
+    )
 
 
 def exact_count(count: jax.Array) -> jax.Array:
@@ -114,8 +137,12 @@ def total(values: jax.Array) -> jax.Array:
     values = values.astype(np.float32)
     if values.size > _SHORT or may_be_partitioned([values]):
         return as_sum(values.sum())
-    # XLA's CPU backend splits a plain sum into three kernels, but fuses and vectorises a variadic one.
+    # XLA's CPU backend splits a plain sum into three kernels, but fuses and vectorises
+    # a variadic one.
     values = values.ravel()
-    operands, starts = (values, lax.bitcast_convert_type(values, np.int32)), (np.float32(0), np.int32(0))
+    operands, starts = (
+        (values, lax.bitcast_convert_type(values, np.int32)),
+        (np.float32(0), np.int32(0)),
+    )
     found = lax.reduce(operands, starts, lambda a, b: (a[0] + b[0], a[1] | b[1]), (0,))
     return as_sum(jnp.where(found[1] == 0, 0, found[0]))

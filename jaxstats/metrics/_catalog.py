@@ -11,29 +11,51 @@ from jaxstats.metrics._definition import MetricDefinition, NumericAttributes
 _OF_SNAPSHOTS: Catalog = {
     "progress": {
         "step_count": Quantity("Step", "Steps done"),
-        "total_steps": Quantity("Total steps", "Steps planned; 0 if unbounded", "steps"),
+        "total_steps": Quantity(
+            "Total steps", "Steps planned; 0 if unbounded", "steps"
+        ),
         "epoch": Quantity("Epoch", "The current epoch; 0 without epochs"),
         "total_epochs": Quantity("Total epochs", "Epochs planned", "epochs"),
         "step_in_epoch": Quantity("Step in epoch", "Steps done in this epoch", "steps"),
-        "steps_in_epoch": Quantity("Epoch length", "Steps that this epoch has", "steps"),
+        "steps_in_epoch": Quantity(
+            "Epoch length", "Steps that this epoch has", "steps"
+        ),
         "is_epoch_boundary": Quantity("Epoch boundary", "This step ends an epoch"),
         "is_last_step": Quantity("Last step", "This step ends the run"),
         "last_loss": Quantity("Loss", "The training loss of this step", None, False),
-        "training_mean_loss": Quantity("Mean loss", "Mean of all finite losses so far", None, False),
-        "epoch_mean_loss": Quantity("Epoch loss", "Mean of this epoch's finite losses", None, False),
-        "num_non_finite_losses": Quantity("Non-finite losses", "Losses that were NaN or infinite", "steps", False),
+        "training_mean_loss": Quantity(
+            "Mean loss", "Mean of all finite losses so far", None, False
+        ),
+        "epoch_mean_loss": Quantity(
+            "Epoch loss", "Mean of this epoch's finite losses", None, False
+        ),
+        "num_non_finite_losses": Quantity(
+            "Non-finite losses", "Losses that were NaN or infinite", "steps", False
+        ),
         "total_samples": Quantity("Samples", "Samples trained on", "samples"),
         "total_units": Quantity("Units", "Units trained on", "{unit}s"),
-        "total_source_units": Quantity("Source units", "Source units trained on", "{source_unit}s"),
+        "total_source_units": Quantity(
+            "Source units", "Source units trained on", "{source_unit}s"
+        ),
     },
     "time": {
         "elapsed": Quantity("Training time", "Wall time of the timed steps", "s"),
-        "epoch_elapsed": Quantity("Epoch time", "Wall time of this epoch's timed steps", "s"),
-        "last_gpu_time": Quantity("Device time", "Device time per step of the last timed call", "s", False),
+        "epoch_elapsed": Quantity(
+            "Epoch time", "Wall time of this epoch's timed steps", "s"
+        ),
+        "last_gpu_time": Quantity(
+            "Device time", "Device time per step of the last timed call", "s", False
+        ),
         "eta": Quantity("Time left", "Training time left at the mean rate", "s"),
-        "wall_ms_per_step": Quantity("Step time", "Mean wall time per step", "ms", False),
-        "wall_samples_per_second": Quantity("Sample rate", "Samples per second of wall time", "samples/s", True),
-        "wall_units_per_second": Quantity("Throughput", "Units per second of wall time", "{unit}s/s", True),
+        "wall_ms_per_step": Quantity(
+            "Step time", "Mean wall time per step", "ms", False
+        ),
+        "wall_samples_per_second": Quantity(
+            "Sample rate", "Samples per second of wall time", "samples/s", True
+        ),
+        "wall_units_per_second": Quantity(
+            "Throughput", "Units per second of wall time", "{unit}s/s", True
+        ),
         "wall_source_units_per_second": Quantity(
             "Source rate",
             "Source units per second of wall time",
@@ -49,7 +71,9 @@ _OF_SNAPSHOTS: Catalog = {
         "gpu_samples_per_second": Quantity(
             "Device sample rate", "Samples per second of device time", "samples/s", True
         ),
-        "gpu_units_per_second": Quantity("Device throughput", "Units per second of device time", "{unit}s/s", True),
+        "gpu_units_per_second": Quantity(
+            "Device throughput", "Units per second of device time", "{unit}s/s", True
+        ),
         "gpu_source_units_per_second": Quantity(
             "Device source rate",
             "The source rate in device time",
@@ -57,19 +81,39 @@ _OF_SNAPSHOTS: Catalog = {
             True,
         ),
         "compile_time": Quantity("Compile time", "Time in calls that compiled", "s"),
-        "evaluation_time": Quantity("Evaluation time", "Time paused for evaluation", "s"),
-        "checkpoint_time": Quantity("Checkpoint time", "Time paused for checkpoints", "s"),
-        "other_time": Quantity("Other time", "Time in other pauses and untimed steps", "s"),
-        "downtime": Quantity("Downtime", "Time between a stamp and the restart from it", "s"),
+        "evaluation_time": Quantity(
+            "Evaluation time", "Time paused for evaluation", "s"
+        ),
+        "checkpoint_time": Quantity(
+            "Checkpoint time", "Time paused for checkpoints", "s"
+        ),
+        "other_time": Quantity(
+            "Other time", "Time in other pauses and untimed steps", "s"
+        ),
+        "downtime": Quantity(
+            "Downtime", "Time between a stamp and the restart from it", "s"
+        ),
     },
     "device": {
         "count": Quantity("Timed steps", "Steps whose device time is known", "steps"),
-        "mean_ms": Quantity("Mean device time", "Per step, over all timed steps", "ms", False),
-        "min_ms": Quantity("Least device time", "Per step, of the fastest call", "ms", False),
-        "max_ms": Quantity("Most device time", "Per step, of the slowest call", "ms", False),
-        "median_ms": Quantity("Median device time", "Per step, over the latest calls", "ms", False),
-        "p95_ms": Quantity("p95 device time", "Per step, over the latest calls", "ms", False),
-        "last_ms": Quantity("Last device time", "Per step, of the last timed call", "ms", False),
+        "mean_ms": Quantity(
+            "Mean device time", "Per step, over all timed steps", "ms", False
+        ),
+        "min_ms": Quantity(
+            "Least device time", "Per step, of the fastest call", "ms", False
+        ),
+        "max_ms": Quantity(
+            "Most device time", "Per step, of the slowest call", "ms", False
+        ),
+        "median_ms": Quantity(
+            "Median device time", "Per step, over the latest calls", "ms", False
+        ),
+        "p95_ms": Quantity(
+            "p95 device time", "Per step, over the latest calls", "ms", False
+        ),
+        "last_ms": Quantity(
+            "Last device time", "Per step, of the last timed call", "ms", False
+        ),
     },
 }
 
@@ -91,8 +135,10 @@ def split_layer_key(key: str) -> tuple[str, str] | None:
     return (layer, attribute) if layer and attribute in CATALOG["grads"] else None
 
 
-def definition_of(key: str, progress: Progress | None = None) -> MetricDefinition | None:
-    """Defines a key of `jaxstats.scalars`, in the units of `progress`; None for a key of your own.
+def definition_of(
+    key: str, progress: Progress | None = None
+) -> MetricDefinition | None:
+    """Defines a key of `jaxstats.scalars` in the units of `progress`; else None.
 
     >>> definition_of("time/wall_units_per_second").attributes
     NumericAttributes(unit='tokens/s', higher_is_better=True)
@@ -105,12 +151,17 @@ def definition_of(key: str, progress: Progress | None = None) -> MetricDefinitio
     names = progress or Progress
     unit = unit and unit.format(unit=names.unit, source_unit=names.source_unit)
     return MetricDefinition(
-        key, f"{name} of {layer[0]}" if layer else name, description, NumericAttributes(unit, higher)
+        key,
+        f"{name} of {layer[0]}" if layer else name,
+        description,
+        NumericAttributes(unit, higher),
     )
 
 
-def define(key: str, own: Mapping[str, MetricDefinition], progress: Progress | None = None) -> MetricDefinition:
-    """Defines any key. "valid/accuracy" takes the definition of "accuracy" among `own`."""
+def define(
+    key: str, own: Mapping[str, MetricDefinition], progress: Progress | None = None
+) -> MetricDefinition:
+    """Defines any key. "valid/accuracy" takes that of "accuracy" among `own`."""
     if key in own:
         return own[key]
     if known := definition_of(key, progress):

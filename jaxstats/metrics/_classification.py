@@ -11,14 +11,23 @@ from jaxstats._core.axes import replicated
 from jaxstats._core.checks import check_choice, check_integer, check_number, require
 from jaxstats._core.leaves import widen
 from jaxstats._core.summation import add_sums, as_sum, rounded, zero_sum
-from jaxstats.metrics._base import Metric, broadcast_weights, exact_count, total, weighted
+from jaxstats.metrics._base import (
+    Metric,
+    broadcast_weights,
+    exact_count,
+    total,
+    weighted,
+)
 from jaxstats.metrics._values import Mean, SumState
 
 _Candidate = tuple[jax.Array, jax.Array]  # A logit and its class.
-_BLOCK = 1024  # One accumulator adds about this many weights, which bounds its rounding error.
+# One accumulator adds about this many weights, which bounds its rounding error.
+_BLOCK = 1024
 
 
-def _checked(logits: ArrayLike, labels: ArrayLike, classes: int | None = None) -> tuple[jax.Array, jax.Array]:
+def _checked(
+    logits: ArrayLike, labels: ArrayLike, classes: int | None = None
+) -> tuple[jax.Array, jax.Array]:
     """Logits with a last axis of classes, and the labels as class numbers.
 
     One logit for each label counts as two classes.
@@ -26,21 +35,31 @@ def _checked(logits: ArrayLike, labels: ArrayLike, classes: int | None = None) -
     logits, labels = jnp.asarray(logits), jnp.asarray(labels)
     shape = logits.shape
     if shape == labels.shape and logits.dtype.kind in "biu":
-        raise TypeError("Got whole numbers of the labels' shape as logits. Pass the logits, not predicted classes.")
+        raise TypeError(
+            "Got whole numbers of the labels' shape as logits. Pass the logits, not "
+            "predicted classes."
+        )
     logits = jax.lax.stop_gradient(widen(logits * 1.0))
     if _has_one_logit_each(shape, labels.shape, classes):
         logits = logits.reshape(labels.shape)
         logits = jnp.stack([jnp.zeros_like(logits), logits], -1)
-    if logits.shape[:-1] != labels.shape or logits.shape[-1] < 2 or classes not in (None, logits.shape[-1]):
+    if (
+        logits.shape[:-1] != labels.shape
+        or logits.shape[-1] < 2
+        or classes not in (None, logits.shape[-1])
+    ):
         raise ValueError(
-            f"logits of shape {shape} do not fit labels of shape {labels.shape}. Labels are class numbers, "
-            f"so take the argmax of one-hot ones. Logits add a last axis of {classes or 'two or more'} classes, "
-            "or of one logit for two classes."
+            f"logits of shape {shape} do not fit labels of shape {labels.shape}. "
+            "Labels are class numbers, so take the argmax of one-hot ones. Logits add "
+            f"a last axis of {classes or 'two or more'} classes, or of one logit for "
+            "two classes."
         )
     return logits, _class_numbers(labels, logits.shape[-1])
 
 
-def _has_one_logit_each(logits: tuple[int, ...], labels: tuple[int, ...], classes: int | None) -> bool:
+def _has_one_logit_each(
+    logits: tuple[int, ...], labels: tuple[int, ...], classes: int | None
+) -> bool:
     if classes not in (None, 2) or logits not in (labels, (*labels, 1)):
         return False
     # Labels of the logits' shape could as well be one-hot, if their last axis fits.
@@ -48,12 +67,13 @@ def _has_one_logit_each(logits: tuple[int, ...], labels: tuple[int, ...], classe
 
 
 def _class_numbers(labels: jax.Array, classes: int) -> jax.Array:
-    """As int32, with -1 for what is no class. Of two classes, a soft label means the nearer."""
+    """As int32, and -1 for no class. Of two classes, a soft label means the nearer."""
     if jnp.issubdtype(labels.dtype, jnp.floating):
         labels = widen(labels)
         is_soft = (classes == 2) & (labels > 0) & (labels < 1)
         labels = jnp.where(is_soft, jnp.round(labels), labels)
-    elif labels.dtype.itemsize < 4:  # The number of classes might wrap around in this type.
+    # The number of classes might wrap around in this type.
+    elif labels.dtype.itemsize < 4:
         labels = labels.astype(jnp.int32)
     is_class = (labels >= 0) & (labels < classes) & (labels % 1 == 0)
     return jnp.where(is_class, labels.astype(jnp.int32), -1)
@@ -63,7 +83,9 @@ def _sum_by_class(classes: jax.Array, amounts: jax.Array, size: int) -> jax.Arra
     """Compensated sums, which leave out the class -1."""
     classes, amounts = replicated(classes).ravel(), replicated(amounts).ravel()
     if amounts.dtype == bool:
-        return exact_count(jax.ops.segment_sum(amounts.astype(jnp.int32), classes, size))
+        return exact_count(
+            jax.ops.segment_sum(amounts.astype(jnp.int32), classes, size)
+        )
     # A segment is summed one by one, and in float32 that stops growing at 2**24 values.
     length = max(_BLOCK, size)
     blocks, block = len(classes) // length + 1, jnp.arange(len(classes)) // length
@@ -88,9 +110,12 @@ def _predicted(logits: jax.Array) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class Accuracy(Mean):
-    """How often the label is among the `top_k` logits. Ties go to the lower class; a NaN is wrong.
+    """How often the label is among the `top_k` logits.
 
-    One logit for each label also works, in a last axis of 1: a positive one predicts class 1.
+    Ties go to the lower class, and a NaN is wrong.
+
+    One logit for each label also works, in a last axis of 1: a positive one predicts
+    class 1.
     """
 
     name: str = "accuracy"
@@ -102,13 +127,22 @@ class Accuracy(Mean):
         check_integer("top_k", self.top_k, 1)
 
     def update(  # type: ignore[override]
-        self, state: SumState, logits: ArrayLike, labels: ArrayLike, weights: ArrayLike | None = None
+        self,
+        state: SumState,
+        logits: ArrayLike,
+        labels: ArrayLike,
+        weights: ArrayLike | None = None,
     ) -> SumState:
         logits, labels = _checked(logits, labels)
         valid = labels >= 0
         if self.top_k == 1:
-            return super().update(state, valid & (_predicted(logits) == labels), weights)
-        classes, label = jax.lax.broadcasted_iota(jnp.int32, logits.shape, logits.ndim - 1), labels[..., None]
+            return super().update(
+                state, valid & (_predicted(logits) == labels), weights
+            )
+        classes, label = (
+            jax.lax.broadcasted_iota(jnp.int32, logits.shape, logits.ndim - 1),
+            labels[..., None],
+        )
         own = jnp.where(classes == label, logits, 0).sum(-1, keepdims=True)
         ahead = jnp.where(classes < label, logits >= own, logits > own)
         rank = jnp.where(jnp.isnan(logits), self.top_k, ahead).sum(-1)
@@ -130,7 +164,13 @@ class _Confusion(Metric):
         super().__post_init__()
         check_choice("average", self.average, ("binary", "micro", "macro"))
         if self.average == "binary":
-            require(self.num_classes in (0, 2), "num_classes", self.num_classes, "2", "Choose average='macro'.")
+            require(
+                self.num_classes in (0, 2),
+                "num_classes",
+                self.num_classes,
+                "2",
+                "Choose average='macro'.",
+            )
             object.__setattr__(self, "num_classes", 2)
         check_integer("num_classes", self.num_classes, 2)
 
@@ -138,13 +178,22 @@ class _Confusion(Metric):
         return ConfusionState(zero_sum(3, self.num_classes), zero_sum())
 
     def update(
-        self, state: ConfusionState, logits: ArrayLike, labels: ArrayLike, weights: ArrayLike | None = None
+        self,
+        state: ConfusionState,
+        logits: ArrayLike,
+        labels: ArrayLike,
+        weights: ArrayLike | None = None,
     ) -> ConfusionState:
         logits, labels = _checked(logits, labels, self.num_classes)
-        weights, predicted = broadcast_weights(weights, labels.shape), _predicted(logits)
+        weights, predicted = (
+            broadcast_weights(weights, labels.shape),
+            _predicted(logits),
+        )
         is_right = (predicted == labels) & (labels >= 0)
         # Charged to no class, NaN logits would leave the precision as it is.
-        predicted = jnp.where(predicted < 0, 1 if self.average == "binary" else labels, predicted)
+        predicted = jnp.where(
+            predicted < 0, 1 if self.average == "binary" else labels, predicted
+        )
         sums = [
             _sum_by_class(labels, weighted(is_right, weights), self.num_classes),
             _sum_by_class(predicted, weights, self.num_classes),
@@ -159,13 +208,18 @@ class _Confusion(Metric):
         sums = jnp.asarray(rounded(state.class_sums))
         sums = sums[..., 1:] if self.average == "binary" else sums
         right, predicted, labelled = jnp.unstack(sums, axis=-2)
-        if self.average == "micro":  # Every item counts, also one that is in no class's sums.
+        # Every item counts, also one that is in no class's sums.
+        if self.average == "micro":
             right = right.sum(-1, keepdims=True)
             predicted = labelled = rounded(state.weight_sum)[..., None]
         whole = self._denominator(predicted, labelled)
         scores = jnp.minimum(right / jnp.where(whole > 0, whole, 1), 1)
         present = (predicted + labelled > 0).sum(-1, dtype=jnp.float32)
-        return jnp.where(rounded(state.weight_sum) != 0, scores.sum(-1) / jnp.maximum(present, 1), jnp.nan)
+        return jnp.where(
+            rounded(state.weight_sum) != 0,
+            scores.sum(-1) / jnp.maximum(present, 1),
+            jnp.nan,
+        )
 
     def _denominator(self, predicted: jax.Array, labelled: jax.Array) -> jax.Array:
         raise NotImplementedError
@@ -175,10 +229,10 @@ class _Confusion(Metric):
 class Precision(_Confusion):
     """The share of predictions that are right, from counts pooled over all batches.
 
-    `average="binary"` scores class 1, from two logits or from one that is positive for it.
-    "micro" pools all `num_classes`, and "macro" averages those that were predicted or labelled.
-    A score without a denominator counts as 0. A prediction from NaN logits is wrong, and
-    so is any prediction for a label that is no class.
+    `average="binary"` scores class 1, from two logits or from one that is positive for
+    it. "micro" pools all `num_classes`, and "macro" averages those that were predicted
+    or labelled. A score without a denominator counts as 0. A prediction from NaN logits
+    is wrong, and so is any prediction for a label that is no class.
     """
 
     name: str = "precision"
@@ -199,7 +253,7 @@ class Recall(_Confusion):
 
 @dataclasses.dataclass(frozen=True)
 class FBeta(_Confusion):
-    """The harmonic mean of precision and recall, with recall `beta` times as important."""
+    """The harmonic mean of precision and recall, which weighs `beta` times as much."""
 
     name: str = "f_score"
     beta: float = dataclasses.field(default=1.0, kw_only=True)
@@ -209,4 +263,6 @@ class FBeta(_Confusion):
         check_number("beta", self.beta)
 
     def _denominator(self, predicted: jax.Array, labelled: jax.Array) -> jax.Array:
-        return (predicted + float(self.beta) ** 2 * labelled) / (1 + float(self.beta) ** 2)
+        return (predicted + float(self.beta) ** 2 * labelled) / (
+            1 + float(self.beta) ** 2
+        )

@@ -20,7 +20,8 @@ class Collection:
 
     >>> from jaxstats.metrics import Accuracy, Mean
     >>> metrics = Collection([Mean("loss"), Accuracy()])
-    >>> state = metrics.update(metrics.init(), loss=[1.0, 2.0], logits=[[0, 1], [0, 1]], labels=[1, 0])
+    >>> batch = dict(loss=[1.0, 2.0], logits=[[0, 1], [0, 1]], labels=[1, 0])
+    >>> state = metrics.update(metrics.init(), **batch)
     >>> {name: float(value) for name, value in metrics.compute(state).items()}
     {'loss': 1.5, 'accuracy': 0.5}
     """
@@ -28,12 +29,20 @@ class Collection:
     metrics: Sequence[Metric]
 
     def __post_init__(self) -> None:
-        require(not isinstance(self.metrics, (dict, Metric)), "metrics", self.metrics, "a list; each has its own name")
+        require(
+            not isinstance(self.metrics, (dict, Metric)),
+            "metrics",
+            self.metrics,
+            "a list; each has its own name",
+        )
         object.__setattr__(self, "metrics", tuple(self.metrics))
         found: dict[str, Metric] = {}
         for name, metric in self._named():
             if (other := found.setdefault(name, metric)) != metric:
-                raise ValueError(f"The id {name!r} is both {other} and {metric}. Give one of them another name.")
+                raise ValueError(
+                    f"The id {name!r} is both {other} and {metric}. Give one of them "
+                    "another name."
+                )
 
     def __iter__(self) -> Iterator[Metric]:
         return iter(self.metrics)
@@ -45,19 +54,34 @@ class Collection:
         return {name: metric.init() for name, metric in self._named()}
 
     def update(self, state: States, *, weights: Any = None, **inputs: Any) -> States:
-        """Gives each metric the inputs that its `update` names; an input named by its id is its `values`."""
+        """Gives each metric the inputs that it names; the one of its id is `values`."""
         updated, used = {}, set()
         for name, metric in self._named():
             parameters = list(inspect.signature(metric.update).parameters.values())[1:]
-            sources = {p: name if p.name == "values" and name in inputs else p.name for p in parameters}
-            if missing := [p.name for p, key in sources.items() if key not in inputs and p.default is p.empty]:
-                needs = [f"{name} or values" if key == "values" else key for key in missing]
-                raise TypeError(f"The metric {name!r} needs the inputs {needs}, got {list(inputs)}.")
-            arguments = {p.name: inputs[key] for p, key in sources.items() if key in inputs}
+            sources = {
+                p: name if p.name == "values" and name in inputs else p.name
+                for p in parameters
+            }
+            if missing := [
+                p.name
+                for p, key in sources.items()
+                if key not in inputs and p.default is p.empty
+            ]:
+                needs = [
+                    f"{name} or values" if key == "values" else key for key in missing
+                ]
+                raise TypeError(
+                    f"The metric {name!r} needs the inputs {needs}, got {list(inputs)}."
+                )
+            arguments = {
+                p.name: inputs[key] for p, key in sources.items() if key in inputs
+            }
             updated[name] = metric.update(state[name], **arguments, weights=weights)
             used |= set(sources.values())
         if unused := sorted(set(inputs) - used):
-            raise TypeError(f"No metric takes the inputs {unused}. The metrics are {list(updated)}.")
+            raise TypeError(
+                f"No metric takes the inputs {unused}. The metrics are {list(updated)}."
+            )
         return updated
 
     def merge(self, a: States, b: States) -> States:

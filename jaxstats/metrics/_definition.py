@@ -17,13 +17,18 @@ class NumericAttributes:
     higher_is_better: bool | None = None
 
     def __post_init__(self) -> None:
-        require(self.unit is None or isinstance(self.unit, str), "unit", self.unit, "a string or None")
+        require(
+            self.unit is None or isinstance(self.unit, str),
+            "unit",
+            self.unit,
+            "a string or None",
+        )
         check_choice("higher_is_better", self.higher_is_better, (True, False, None))
 
 
 @dataclasses.dataclass(frozen=True)
 class MetricDefinition:
-    """Describes the values under one id. It travels in the run log and labels plots and summaries."""
+    """Describes the values under one id, for the run log, plots and summaries."""
 
     metric_id: str
     name: str
@@ -44,7 +49,12 @@ class MetricDefinition:
 
 def as_definition(metric: Any) -> MetricDefinition:
     definition = getattr(metric, "definition", metric)
-    require(isinstance(definition, MetricDefinition), "metric", metric, "a metric or a MetricDefinition")
+    require(
+        isinstance(definition, MetricDefinition),
+        "metric",
+        metric,
+        "a metric or a MetricDefinition",
+    )
     return definition
 
 
@@ -58,7 +68,10 @@ def by_id(metrics: Iterable[Any]) -> dict[str, MetricDefinition]:
     found: dict[str, MetricDefinition] = {}
     for definition in map(as_definition, metrics):
         if (other := found.setdefault(definition.metric_id, definition)) != definition:
-            raise ValueError(f"The id {other.metric_id!r} is both {other} and {definition}. Rename one of them.")
+            raise ValueError(
+                f"The id {other.metric_id!r} is both {other} and {definition}. Rename "
+                "one of them."
+            )
     return found
 
 

@@ -14,7 +14,9 @@ from jaxstats._core.leaves import select
 from jaxstats.metrics._definition import as_definition, direction
 
 
-@displayed("epochs_seen", "best_epoch", "best_value", "epochs_without_gain", "should_stop")
+@displayed(
+    "epochs_seen", "best_epoch", "best_value", "epochs_without_gain", "should_stop"
+)
 class EarlyStoppingState(NamedTuple):
     epochs_seen: jax.Array
     best_epoch: jax.Array  # 0 until there is one.
@@ -31,10 +33,12 @@ class EarlyStoppingState(NamedTuple):
 class EarlyStopping:
     """Sets `state.should_stop` after `patience` epochs in a row without improvement.
 
-    Once set, the state no longer changes. A tie or a non-finite value is no improvement.
+    Once set, the state no longer changes. A tie or a non-finite value is no
+    improvement.
 
     Attributes:
-      metric: a metric or a `MetricDefinition`; its `higher_is_better` gives the direction.
+      metric: a metric or a `MetricDefinition`; its `higher_is_better` gives the
+        direction.
       min_delta: an improvement must beat the best by more than this.
       warm_up: so many first epochs do not count against the patience.
     """
@@ -46,20 +50,43 @@ class EarlyStopping:
 
     def __post_init__(self) -> None:
         definition = as_definition(self.metric)
-        require(direction(definition), f"higher_is_better of {definition.metric_id!r}", None, "True or False")
+        require(
+            direction(definition),
+            f"higher_is_better of {definition.metric_id!r}",
+            None,
+            "True or False",
+        )
         check_integer("patience", self.patience, 1)
-        check_number("min_delta", self.min_delta, "finite and at least 0", lambda x: 0 <= x < math.inf)
+        check_number(
+            "min_delta",
+            self.min_delta,
+            "finite and at least 0",
+            lambda x: 0 <= x < math.inf,
+        )
         check_integer("warm_up", self.warm_up, 0)
 
     def init(self) -> EarlyStoppingState:
-        return EarlyStoppingState(*(jnp.zeros((), dtype) for dtype in ("int32", "int32", "float32", "int32", "bool")))
+        return EarlyStoppingState(
+            *(
+                jnp.zeros((), dtype)
+                for dtype in ("int32", "int32", "float32", "int32", "bool")
+            )
+        )
 
     def update(self, state: EarlyStoppingState, value: Any) -> EarlyStoppingState:
         """Takes in the metric's value for one epoch."""
         value, epoch = as_scalar("value", value), increment(state.epochs_seen)
         gain = direction(as_definition(self.metric)) * (value - state.best_so_far)
-        improved = jnp.isfinite(value) & ((state.best_epoch == 0) | (gain > self.min_delta))
-        waited = jnp.where(improved, 0, increment(state.epochs_without_gain, epoch > self.warm_up))
-        best_epoch, best = select(improved, (epoch, value), (state.best_epoch, state.best_so_far))
-        new = EarlyStoppingState(epoch, best_epoch, best, waited, waited >= self.patience)
+        improved = jnp.isfinite(value) & (
+            (state.best_epoch == 0) | (gain > self.min_delta)
+        )
+        waited = jnp.where(
+            improved, 0, increment(state.epochs_without_gain, epoch > self.warm_up)
+        )
+        best_epoch, best = select(
+            improved, (epoch, value), (state.best_epoch, state.best_so_far)
+        )
+        new = EarlyStoppingState(
+            epoch, best_epoch, best, waited, waited >= self.patience
+        )
         return select(~state.should_stop, new, state)

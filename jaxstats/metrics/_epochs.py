@@ -28,39 +28,62 @@ class EpochTable:
         self._values: dict[tuple[str, str], dict[int, float]] = {}
 
     def add(self, epoch: Any, split: str, values: Mapping[str, Any]) -> None:
-        """Records the values of one epoch on a split such as "train", "valid" or "test"."""
+        """Records the values of one epoch on a split, such as "train" or "valid"."""
         check_integer("epoch", epoch, 0)
         check_name("split", split)
         for metric_id in values:
-            require(metric_id in self._definitions, "A metric id", metric_id, f"one of {list(self._definitions)}")
+            require(
+                metric_id in self._definitions,
+                "A metric id",
+                metric_id,
+                f"one of {list(self._definitions)}",
+            )
         for metric_id, value in values.items():
             self._values.setdefault((metric_id, split), {})[int(epoch)] = float(value)
 
     def values(self, metric_id: str, split: str) -> dict[int, float]:
         """The values by epoch."""
         if (metric_id, split) not in self._values:
-            raise KeyError(f"There are no values of {metric_id!r} on {split!r}, only of {list(self._values)}.")
+            raise KeyError(
+                f"There are no values of {metric_id!r} on {split!r}, only of "
+                f"{list(self._values)}."
+            )
         return dict(sorted(self._values[metric_id, split].items()))
 
     def best(self, metric_id: str, split: str) -> tuple[int, float] | None:
-        """The first best epoch and its value, passing over NaN. None if the metric has no direction."""
+        """The first best epoch and its value, NaN aside; None without a direction."""
         return self._extreme(metric_id, split, 1)
 
     def worst(self, metric_id: str, split: str) -> tuple[int, float] | None:
         """The first worst epoch and its value, in the same way."""
         return self._extreme(metric_id, split, -1)
 
-    def _extreme(self, metric_id: str, split: str, sign: int) -> tuple[int, float] | None:
-        known = [pair for pair in self.values(metric_id, split).items() if not math.isnan(pair[1])]
+    def _extreme(
+        self, metric_id: str, split: str, sign: int
+    ) -> tuple[int, float] | None:
+        known = [
+            pair
+            for pair in self.values(metric_id, split).items()
+            if not math.isnan(pair[1])
+        ]
         sign *= direction(self._definitions[metric_id])
-        return max(known, key=lambda pair: sign * pair[1], default=None) if sign else None
+        return (
+            max(known, key=lambda pair: sign * pair[1], default=None) if sign else None
+        )
 
     def _rows(self) -> list[list[Any]]:
         rows = []
-        for metric_id, split in sorted(self._values, key=lambda key: list(self._definitions).index(key[0])):
-            best, worst = ((f(metric_id, split) or ("-", "-"))[::-1] for f in (self.best, self.worst))
+        for metric_id, split in sorted(
+            self._values, key=lambda key: list(self._definitions).index(key[0])
+        ):
+            best, worst = (
+                (f(metric_id, split) or ("-", "-"))[::-1]
+                for f in (self.best, self.worst)
+            )
             *_, last = self.values(metric_id, split).values()
-            rows.append([label(self._definitions[metric_id]), split, last, *best, *worst])
+            rows.append(
+                [label(self._definitions[metric_id]), split, last, *best, *worst]
+            )
         return rows
 
     def __repr__(self) -> str:

@@ -17,11 +17,18 @@ from jaxstats.metrics._base import Metric, broadcast_weights, total, weighted
 
 
 class _OfValues(Metric):
-    def update(self, state: Any, values: ArrayLike, weights: ArrayLike | None = None) -> Any:
+    def update(
+        self, state: Any, values: ArrayLike, weights: ArrayLike | None = None
+    ) -> Any:
         values = lax.stop_gradient(jnp.asarray(values))
         if jnp.iscomplexobj(values):
-            raise TypeError(f"{self.name} takes real values, got {values.dtype}. Pass jnp.abs(values).")
-        return self.merge(state, self._of_batch(values, broadcast_weights(weights, values.shape)))
+            raise TypeError(
+                f"{self.name} takes real values, got {values.dtype}. Pass "
+                "jnp.abs(values)."
+            )
+        return self.merge(
+            state, self._of_batch(values, broadcast_weights(weights, values.shape))
+        )
 
     def _of_batch(self, values: jax.Array, weights: jax.Array) -> Any:
         raise NotImplementedError
@@ -31,10 +38,14 @@ def _or_nan(has_data: ArrayLike, value: ArrayLike) -> jax.Array:
     return jnp.where(has_data, value, np.float32(np.nan))
 
 
-def _move(mean: jax.Array, other: jax.Array, share: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Moves a compensated mean a share of the way to another; also returns the whole way."""
+def _move(
+    mean: jax.Array, other: jax.Array, share: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Moves a compensated mean part of the way to another; also gives the whole way."""
     way = (other[..., 0] - mean[..., 0]) + (other[..., 1] - mean[..., 1])
-    return jnp.where(share[..., None] == 1, other, add_sums(mean, as_sum(way * share))), way
+    return jnp.where(
+        share[..., None] == 1, other, add_sums(mean, as_sum(way * share))
+    ), way
 
 
 class SumState(NamedTuple):
@@ -46,7 +57,8 @@ class Mean(_OfValues):
     """The weighted mean of all values.
 
     >>> mean = Mean("loss")
-    >>> float(mean.compute(mean.update(mean.init(), jnp.array([1.0, 2.0, jnp.nan]), weights=[1, 3, 0])))
+    >>> values = jnp.array([1.0, 2.0, jnp.nan])
+    >>> float(mean.compute(mean.update(mean.init(), values, weights=[1, 3, 0])))
     1.75
     """
 
@@ -61,7 +73,9 @@ class Mean(_OfValues):
 
     def compute(self, state: SumState) -> jax.Array:
         weight = rounded(state.weight_sum)
-        return _or_nan(weight != 0, rounded(state.weighted_sum) / jnp.where(weight != 0, weight, 1))
+        return _or_nan(
+            weight != 0, rounded(state.weighted_sum) / jnp.where(weight != 0, weight, 1)
+        )
 
 
 class Sum(Mean):
@@ -73,7 +87,7 @@ class Sum(Mean):
 
 @dataclasses.dataclass(frozen=True)
 class Perplexity(Mean):
-    """The exponential of the mean of `values`, which are cross-entropies per token in nats."""
+    """The exponential of the mean of `values`: cross-entropies per token, in nats."""
 
     name: str = "perplexity"
     higher_is_better: bool | None = dataclasses.field(default=False, kw_only=True)
@@ -99,18 +113,33 @@ class Std(_OfValues):
         divisor = jnp.where(rounded(weight) != 0, rounded(weight), 1)
         rough = rounded(total(weighted(values, weights))) / divisor
         error = rounded(total(weighted(values - rough, weights))) / divisor
-        squares = rounded(total(weighted(jnp.square(values - rough), weights))) - divisor * error**2
-        return StdState(weight, jnp.stack([rough, error]), as_sum(jnp.maximum(squares, 0)))
+        squares = (
+            rounded(total(weighted(jnp.square(values - rough), weights)))
+            - divisor * error**2
+        )
+        return StdState(
+            weight, jnp.stack([rough, error]), as_sum(jnp.maximum(squares, 0))
+        )
 
     def merge(self, a: StdState, b: StdState) -> StdState:
         weight = add_sums(a.weight_sum, b.weight_sum)
-        share = rounded(b.weight_sum) / jnp.where(rounded(weight) != 0, rounded(weight), 1)
+        share = rounded(b.weight_sum) / jnp.where(
+            rounded(weight) != 0, rounded(weight), 1
+        )
         mean, way = _move(a.running_mean, b.running_mean, share)
         between = as_sum(jnp.square(way * jnp.sqrt(rounded(a.weight_sum) * share)))
-        return StdState(weight, mean, add_sums(add_sums(a.squared_deviations, b.squared_deviations), between))
+        return StdState(
+            weight,
+            mean,
+            add_sums(add_sums(a.squared_deviations, b.squared_deviations), between),
+        )
 
     def compute(self, state: StdState) -> jax.Array:
-        return jnp.sqrt(Mean(self.name).compute(SumState(state.squared_deviations, state.weight_sum)))
+        return jnp.sqrt(
+            Mean(self.name).compute(
+                SumState(state.squared_deviations, state.weight_sum)
+            )
+        )
 
 
 class MovingAverageState(NamedTuple):
@@ -120,7 +149,7 @@ class MovingAverageState(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class MovingAverage(_OfValues):
-    """An exponential moving average of the batches' means, without bias toward its start."""
+    """An exponential moving average of the batches' means, unbiased by its start."""
 
     decay: float = 0.99
 
@@ -133,13 +162,23 @@ class MovingAverage(_OfValues):
 
     def _of_batch(self, values: jax.Array, weights: jax.Array) -> MovingAverageState:
         weight = rounded(total(weights))
-        mean = rounded(total(weighted(values, weights))) / jnp.where(weight != 0, weight, 1)
+        mean = rounded(total(weighted(values, weights))) / jnp.where(
+            weight != 0, weight, 1
+        )
         return MovingAverageState(as_sum(mean), (weight != 0).astype(jnp.int32))
 
     def merge(self, a: MovingAverageState, b: MovingAverageState) -> MovingAverageState:
         seen = a.batches_seen + jnp.minimum(b.batches_seen, INT32_MAX - a.batches_seen)
-        later, whole = (jnp.expm1(n.astype(jnp.float32) * math.log(self.decay)) for n in (b.batches_seen, seen))
-        return MovingAverageState(_move(a.running_mean, b.running_mean, later / jnp.where(seen > 0, whole, 1))[0], seen)
+        later, whole = (
+            jnp.expm1(n.astype(jnp.float32) * math.log(self.decay))
+            for n in (b.batches_seen, seen)
+        )
+        return MovingAverageState(
+            _move(
+                a.running_mean, b.running_mean, later / jnp.where(seen > 0, whole, 1)
+            )[0],
+            seen,
+        )
 
     def compute(self, state: MovingAverageState) -> jax.Array:
         return _or_nan(state.batches_seen > 0, rounded(state.running_mean))
@@ -157,12 +196,18 @@ class Last(_OfValues):
         return PickState(jnp.zeros((), jnp.float32), jnp.zeros((), bool))
 
     def _of_batch(self, values: jax.Array, weights: jax.Array) -> PickState:
-        places = jnp.where(weights != 0, jnp.arange(values.size).reshape(values.shape), -1)
+        places = jnp.where(
+            weights != 0, jnp.arange(values.size).reshape(values.shape), -1
+        )
         last = places.max(initial=-1)
-        return PickState(jnp.where(places == last, values.astype(jnp.float32), 0).sum(), last >= 0)
+        return PickState(
+            jnp.where(places == last, values.astype(jnp.float32), 0).sum(), last >= 0
+        )
 
     def merge(self, a: PickState, b: PickState) -> PickState:
-        return PickState(jnp.where(b.has_data, b.picked, a.picked), a.has_data | b.has_data)
+        return PickState(
+            jnp.where(b.has_data, b.picked, a.picked), a.has_data | b.has_data
+        )
 
     def compute(self, state: PickState) -> jax.Array:
         return _or_nan(state.has_data, state.picked)
@@ -174,12 +219,21 @@ class Max(Last):
     _sign: ClassVar[float] = 1.0
 
     def _of_batch(self, values: jax.Array, weights: jax.Array) -> PickState:
-        signed = jnp.where(weights != 0, self._sign * values.astype(jnp.float32), -jnp.inf)
+        signed = jnp.where(
+            weights != 0, self._sign * values.astype(jnp.float32), -jnp.inf
+        )
         # On the CPU, a long max may pass over a NaN.
-        return PickState(_or_nan(~jnp.isnan(signed).any(), self._sign * signed.max(initial=-jnp.inf)), weights.any())
+        return PickState(
+            _or_nan(
+                ~jnp.isnan(signed).any(), self._sign * signed.max(initial=-jnp.inf)
+            ),
+            weights.any(),
+        )
 
     def merge(self, a: PickState, b: PickState) -> PickState:
-        keeps = a.has_data & (jnp.isnan(a.picked) | (self._sign * a.picked >= self._sign * b.picked))
+        keeps = a.has_data & (
+            jnp.isnan(a.picked) | (self._sign * a.picked >= self._sign * b.picked)
+        )
         return super().merge(a, select(keeps, a, b))
 
 
