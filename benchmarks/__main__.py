@@ -13,6 +13,7 @@ import jax
 from jaxstats._host.manifest import strict
 
 SUITES = (
+    "explain",
     "statistics",
     "guard",
     "compilation",

@@ -5,12 +5,14 @@ from jaxstats._analysis.diagnose import Finding, diagnose
 from jaxstats._analysis.load import load
 from jaxstats._analysis.run import Run
 from jaxstats._core.count import Count
+from jaxstats._core.explanation import Explanation
 from jaxstats._core.gradients import GradientStats, gradient_stats, layer_stats
 from jaxstats._core.history import HistoryReport, NormHistory, analyze_history
 from jaxstats._core.layers import layer_names
 from jaxstats._core.progress import Progress
 from jaxstats._core.scaler import GradScaler, GradScalerStats
 from jaxstats._core.snapshot import GpuTimingStats, TrainingSnapshot
+from jaxstats._explain.explain import explain
 from jaxstats._host.clock import Clock
 from jaxstats._host.csv_writer import CsvWriter
 from jaxstats._host.events import TensorBoardWriter
@@ -32,6 +34,7 @@ __all__ = [
     "Clock",
     "Count",
     "CsvWriter",
+    "Explanation",
     "Finding",
     "FlightRecorder",
     "GpuTimingStats",
@@ -55,6 +58,7 @@ __all__ = [
     "adopt",
     "analyze_history",
     "diagnose",
+    "explain",
     "gradient_stats",
     "guard",
     "layer_names",

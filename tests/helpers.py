@@ -1,6 +1,7 @@
 """Small tools that several test files share."""
 
 import contextlib
+import inspect
 import os
 import pathlib
 import subprocess
@@ -65,6 +66,12 @@ def assert_close(a, b, rtol=1e-5, atol=0.0):
     """Compares the leaves in order, whatever holds them."""
     for x, y in zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True):
         np.testing.assert_allclose(np.asarray(x, np.float64), np.asarray(y, np.float64), rtol, atol)
+
+
+def origin_line(definition):
+    """The line of a function or class that ends with the comment "Origin"."""
+    lines, first = inspect.getsourcelines(definition)
+    return first + next(i for i, line in enumerate(lines) if line.endswith("# Origin\n"))
 
 
 def last(records):

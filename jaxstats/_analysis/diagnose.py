@@ -81,8 +81,8 @@ def _non_finite(s: Signals) -> Findings:
             _span(s.steps[[stuck[0], stuck[-1] + 1]]),
             f"From step {s.steps[bad][0]} on, {bad.sum()} steps had non-finite "
             f"gradients. The scale stayed at {cell(scale[stuck[-1]])}.",
-            "look for a NaN in the data or the forward pass with FlightRecorder "
-            "probes, or compute in bfloat16.",
+            "call jaxstats.explain(step, *arguments) on one such step, which names "
+            "the line.",
         )
         return
     steps = s.steps[bad | is_non_finite(s.own("guard/outcome"))]
@@ -96,8 +96,8 @@ def _non_finite(s: Signals) -> Findings:
             f"{len(steps)} step(s)."
         )
         advice = (
-            "replay the first such batch; FlightRecorder probes name the layer where "
-            "it starts."
+            "call jaxstats.explain(step, *arguments) on the first such step, which "
+            "names the line."
         )
         yield Finding("non_finite", "Non-finite steps", _span(steps), evidence, advice)
 

@@ -13,6 +13,7 @@ from jaxstats._analysis.record_reader import RecordReader
 from jaxstats._analysis.run import Run
 from jaxstats._analysis.superseding import Series, View, resolve
 from jaxstats._analysis.vector_reader import VectorReader
+from jaxstats._core.explanation import Explanation
 from jaxstats._host.manifest import (
     LOCK,
     MANIFEST,
@@ -35,6 +36,12 @@ _NO_MANIFEST = (
 )
 
 
+def _explanation(saved: Json) -> Explanation | None:
+    if saved is None:
+        return None
+    return Explanation(**saved | {"details": tuple(map(tuple, saved["details"]))})
+
+
 def _incident(saved: Json) -> Incident:
     layers, probes = (
         tuple(Level(n, float(a), float(b)) for n, a, b in saved[key])
@@ -53,6 +60,7 @@ def _incident(saved: Json) -> Incident:
         before,
         layers,
         probes,
+        _explanation(saved.get("explanation")),
     )
 
 
@@ -60,10 +68,14 @@ def _incidents(
     manifest: Manifest, ends: dict[int, float]
 ) -> tuple[list[Incident], list[Incident]]:
     """Those that stand, and those of abandoned steps."""
-    kept, abandoned = {}, []
+    kept: dict[int, Incident] = {}
+    abandoned = []
     for saved in manifest.incidents.values():
         if saved["step"] < ends.get(saved["segment"], math.inf):
-            kept[saved["step"]] = _incident(saved)
+            earlier = kept.get(saved["step"])
+            # After a resume, the recorder gives its incidents again, unexplained.
+            if saved.get("explanation") or not (earlier and earlier.explanation):
+                kept[saved["step"]] = _incident(saved)
         else:
             abandoned.append(_incident(saved))
     return [kept[step] for step in sorted(kept)], abandoned

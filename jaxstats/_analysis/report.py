@@ -78,10 +78,7 @@ def _folded(summary: str, content: str) -> str:
 
 
 def _incidents(s: Signals) -> str:
-    parts = [
-        _folded(x.summary, "".join(html_table(*table) for table in x._tables()))
-        for x in s.run.incidents
-    ]
+    parts = [_folded(x.summary, x._html_details()) for x in s.run.incidents]
     for name, steps in figures.bad_steps(s).items():
         if name not in ("overflow", "spike"):
             shown = ", ".join(f"step {step}" for step in steps[:_SHOWN]) + ", ..." * (

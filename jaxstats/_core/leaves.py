@@ -66,7 +66,7 @@ def narrow(value: chex.Numeric, dtype: DTypeLike) -> jax.Array:
     return jnp.asarray(value, dtype)
 
 
-def _is_variable(node: object) -> bool:
+def is_variable(node: object) -> bool:
     # A tree cannot hold a variable unless NNX is loaded.
     nnx = sys.modules.get("flax.nnx")
     return nnx is not None and isinstance(node, nnx.Variable)
@@ -75,7 +75,7 @@ def _is_variable(node: object) -> bool:
 def unbox(tree: Tree) -> Tree:
     """Replaces NNX variables, which are live and add a `value` key, by their arrays."""
     return jax.tree.map(
-        lambda x: x.get_value() if _is_variable(x) else x, tree, is_leaf=_is_variable
+        lambda x: x.get_value() if is_variable(x) else x, tree, is_leaf=is_variable
     )
 
 

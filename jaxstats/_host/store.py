@@ -78,6 +78,9 @@ class Store:
             | {"segment": self._segment}
             for x in incidents
         }
+        for key, incident in added.items():  # The recorder gives each one many times.
+            stored = self._manifest.incidents.get(key, {}).get("explanation")
+            incident["explanation"] = incident["explanation"] or stored
         self._amend(incidents=self._manifest.incidents | added)
 
     def rewind(self, step: int) -> None:

@@ -5,6 +5,7 @@ import math
 from typing import NamedTuple
 
 from jaxstats._core.display import cell, html_table, printable, text_table
+from jaxstats._core.explanation import Explanation
 from jaxstats._optim.state import Outcome, is_non_finite, outcome_name
 
 # How far above its recent level, and above the next layer, a norm must be to count as
@@ -58,6 +59,7 @@ class Incident:
       step, outcome, batch_id, loss, norm: of the step itself.
       before: the steps before it, each with `step`, `loss`, `norm` and `loss_scale`.
       layers, probes: each with `name`, `norm`, its `recent` level and their `ratio`.
+      explanation: add what `explain` found with `dataclasses.replace`, to store it too.
     """
 
     step: int
@@ -68,6 +70,7 @@ class Incident:
     before: tuple[Moment, ...]
     layers: tuple[Level, ...]
     probes: tuple[Level, ...]
+    explanation: Explanation | None = None
 
     @property
     def source(self) -> str | None:
@@ -103,6 +106,8 @@ class Incident:
         fate = "applied" if self.outcome == Outcome.APPLIED else "not applied"
         if self.outcome == Outcome.OVERFLOW and math.isfinite(self.loss):
             fate += ", and lower loss scales have not helped"
+        if self.explanation:
+            return f"step {self.step}: {what}{batch}, {fate}."
         if self.source is not None:
             return (
                 f"step {self.step}: {what}{batch}, {fate}. It first shows in "
@@ -111,6 +116,8 @@ class Incident:
         bad = sum(not math.isfinite(layer.norm) for layer in self.layers)
         spread = f": {bad} of {len(self.layers)} layers are non-finite" if bad else ""
         advice = "" if self.probes else " Probes of the activations may show it."
+        if non_finite_cause(self.outcome, self.loss, self.norm):
+            advice = " jaxstats.explain names the line, given the step and that batch."
         return (
             f"step {self.step}: {what}{batch}, {fate}. The source cannot be "
             f"located{spread}.{advice}"
@@ -139,11 +146,13 @@ class Incident:
         return [table for table in tables if table[1]]
 
     def __repr__(self) -> str:
-        return "\n\n".join(
-            [self.summary, *(text_table(*table) for table in self._tables())]
-        )
+        explained = [repr(self.explanation)] if self.explanation else []
+        tables = [text_table(*table) for table in self._tables()]
+        return "\n\n".join([self.summary, *explained, *tables])
+
+    def _html_details(self) -> str:
+        explained = self.explanation._repr_html_() if self.explanation else ""
+        return explained + "".join(html_table(*table) for table in self._tables())
 
     def _repr_html_(self) -> str:
-        return html_table([self.summary], []) + "".join(
-            html_table(*table) for table in self._tables()
-        )
+        return html_table([self.summary], []) + self._html_details()

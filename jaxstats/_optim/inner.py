@@ -12,7 +12,8 @@ from jax import lax
 
 from jaxstats._core.checks import is_traced, require
 from jaxstats._core.leaves import is_measured, select, wide_dtype, zeros_like
-from jaxstats._core.tape import Slot, Tape, Values
+from jaxstats._core.program import Slot, Values
+from jaxstats._core.tape import Tape, is_cheap_to_repeat
 from jaxstats._optim.step import Applied, Norms
 
 Optimizer: TypeAlias = optax.GradientTransformation | optax.MultiSteps
@@ -85,7 +86,7 @@ def _run_in_place(
         arrays = {slot: x for slot, x in values.items() if is_traced(x) and jnp.ndim(x)}
         values |= {slot: lax.optimization_barrier(x) for slot, x in arrays.items()}
     for operation in tape.operations:
-        if trial is None or operation.is_elementwise:
+        if trial is None or is_cheap_to_repeat(operation):
             values |= operation.run(values)
         else:
             values |= {slot: trial[slot] for slot in operation.outputs}

@@ -10,6 +10,7 @@ from jaxstats._core.checks import check_name
 from jaxstats._core.gradients import summarize
 from jaxstats._core.tally import measure
 from jaxstats._optim.counters import Counters
+from jaxstats._optim.judged import mark_judged
 from jaxstats._optim.part import ADOPT, Part
 from jaxstats._optim.state import GuardState, Stored, TrackState
 from jaxstats._optim.statistics import Gradients, Layers
@@ -55,11 +56,10 @@ class Monitor:
         self, stored: Stored, batch: Batch, unfrozen: optax.Updates
     ) -> Measurement:
         """Measures the `unfrozen` gradients, in the rows that the whole batch has."""
-        rows = (
-            self._layers.rows(Layers.read(stored), batch.grads)
-            if self._layers
-            else None
-        )
+        mark_judged(unfrozen, batch.loss, batch.scale)
+        rows = None
+        if self._layers:
+            rows = self._layers.rows(Layers.read(stored), batch.grads)
         total, layers = measure(unfrozen, rows, self.axis_name)
         return Measurement(unfrozen, summarize(total, batch.unscale), total, layers)
 

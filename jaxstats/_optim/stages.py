@@ -15,6 +15,7 @@ from jaxstats._optim import placement, slips
 from jaxstats._optim.accumulation import Accumulation, only_when_due
 from jaxstats._optim.clipping import Cap, clip_factors, clipped_norm, rescale
 from jaxstats._optim.inner import Result, step_if
+from jaxstats._optim.judged import mark_judged
 from jaxstats._optim.loss import checked_weight, shared_by_devices
 from jaxstats._optim.mask import Mask, counted_leaves, without_frozen
 from jaxstats._optim.monitor import Monitor
@@ -132,6 +133,7 @@ class Stages:
 
         def update_norm(updates: optax.Updates) -> jax.Array:
             trained = placement.trained(updates, call.inner_state)
+            mark_judged(trained)
             return norm_of(trained, self.monitor.axis_name)
 
         def optimize_if_ok() -> Applied:

@@ -74,6 +74,10 @@ def _read(stored: Stored) -> Telemetry:
     return jax.tree.map(jnp.copy, Telemetry._make(fields.values()))
 
 
+def read_telemetry(stored: Stored) -> Telemetry:
+    return _read({key: PARTS[key].shown(x) for key, x in stored.items()})
+
+
 def telemetry(opt_state: optax.OptState, name: str | None = None) -> Telemetry:
     """Reads the guard or tracker in `opt_state`, at any depth; of several, `name`."""
     everything = find_all(opt_state)
@@ -86,4 +90,4 @@ def telemetry(opt_state: optax.OptState, name: str | None = None) -> Telemetry:
             f"{[found.name for found in everything]}. Give each its own name, and pass "
             "one of them."
         )
-    return _read({key: PARTS[key].shown(x) for key, x in matches[0].stored.items()})
+    return read_telemetry(matches[0].stored)

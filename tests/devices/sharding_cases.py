@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec as P
 import jaxstats as js
 from jaxstats import metrics
 from jaxstats._core import accelerator, tally
-from tests.helpers import NAN, assert_close, assert_same
+from tests.helpers import NAN, assert_close, assert_same, origin_line
 
 RNG = np.random.default_rng(0)
 SPECS = {"both": P("x", "y"), "rows": P("x"), "columns": P(None, "y"), "everywhere": P()}
@@ -239,3 +239,43 @@ def test_logging_inside_shard_map_gives_each_row_once(tmp_path, check_vma):
 
         jax.jit(jax.shard_map(train, mesh=mesh, in_specs=P(), out_specs=None, check_vma=check_vma))(jnp.arange(6))
     assert (tmp_path / "records-0001.jsonl").read_text().count("\n") == 3
+
+
+COLLECTIVES = {
+    "psum": lambda x: jax.lax.psum(x, "a") + 0 * jnp.nan_to_num(x),
+    "ppermute": lambda x: jax.lax.ppermute(x, "a", [(0, 1), (1, 0)]),
+    "all_gather": lambda x: jax.lax.all_gather(x, ("a", "b"), tiled=True)[-2:],
+    "psum_scatter": lambda x: jnp.tile(jax.lax.psum_scatter(x, "b", tiled=True), (2, 1)),
+    "all_to_all": lambda x: jax.lax.all_to_all(x, "b", 0, 1, tiled=True).reshape(x.shape),
+    "in a scan": lambda x: jax.lax.scan(lambda x, _: (x + jax.lax.pmean(x, "b"), None), x, length=2)[0],
+}
+
+
+@pytest.mark.parametrize("collective", COLLECTIVES.values(), ids=COLLECTIVES)
+def test_explain_follows_a_nan_between_devices(collective):
+    def part(x):
+        decoy = jnp.where(jax.lax.axis_index("a") > 9, jnp.log(-x), 0)
+        roots = jnp.sqrt(30.5 - x) + decoy  # Origin
+        return collective(roots)
+
+    mesh, x = jax.make_mesh((2, 2), ("a", "b")), jnp.arange(32.0).reshape(8, 4)
+    with jax.set_mesh(mesh):
+        fn, x = jax.jit(jax.shard_map(part, out_specs=P(("a", "b")))), jax.device_put(x, P(("a", "b")))
+        found, is_bad = js.explain(fn, x), np.isnan(fn(x))
+        assert (found.line, dict(found.details)["On"]) == (origin_line(part), "the device at a=1, b=1")
+        keep = lambda mask: lambda x: jnp.where(mask, fn(x), 0)  # noqa: E731
+        assert js.explain(keep(~is_bad), x) is None
+
+
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_explain_sees_through_a_sharded_guarded_step(kind):
+    tx = js.guard(optax.adam(0.1))
+
+    def step(params, state, x):
+        grads = jax.grad(lambda w: jnp.linalg.norm(x @ w, axis=1).mean())(params)  # Origin
+        return tx.update(grads, state)
+
+    with jax.set_mesh(jax.make_mesh((4,), ("data",), (kind,))):
+        params, x = jnp.ones((2, 2)), jax.device_put(np.arange(8.0).reshape(4, 2).clip(1) - 1, P("data"))
+        assert js.explain(jax.jit(step), params, tx.init(params), x).line == origin_line(step)
+        assert js.explain(jax.jit(step), params, tx.init(params), x + 1) is None

@@ -1,0 +1,59 @@
+"""Where a NaN or an infinity came from, as `explain` tells it."""
+
+import dataclasses
+import html
+
+from jaxstats._core.display import printable
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Explanation:
+    """The origin of a NaN or an infinity.
+
+    Attributes:
+      file, line: the innermost line of your code at the origin.
+      operation: the operation there, such as "sqrt".
+      phase: "input", "forward", "backward" or "update".
+      cause, remedy: a sentence each. The remedy is None unless the cause is known.
+      source: the text of that line.
+      details: what else is printed, as pairs of a label and a text.
+    """
+
+    file: str
+    line: int
+    operation: str
+    phase: str
+    cause: str
+    remedy: str | None
+    source: str = ""
+    details: tuple[tuple[str, str], ...] = ()
+
+    def _rows(self) -> list[tuple[str, str]]:
+        remedy = [("Try", self.remedy)] if self.remedy else []
+        return [(label, printable(text)) for label, text in (*self.details, *remedy)]
+
+    def __repr__(self) -> str:
+        width = max((len(label) for label, _ in self._rows()), default=0) + 1
+        return "\n  ".join(
+            [
+                printable(self.cause),
+                printable(f"{self.file}:{self.line}  {self.source}".rstrip()),
+                *(f"{label + ':':{width}} {text}" for label, text in self._rows()),
+            ]
+        )
+
+    def _repr_html_(self) -> str:
+        cause, file, source = (
+            html.escape(printable(x)) for x in (self.cause, self.file, self.source)
+        )
+        cell = 'style="text-align: left; vertical-align: top"'
+        rows = "".join(
+            f"<tr><th {cell}>{html.escape(label)}</th><td "
+            f"{cell}>{html.escape(text)}</td></tr>"
+            for label, text in self._rows()
+        )
+        return (
+            f"<div><p><b>{cause}</b></p>"
+            f'<pre style="white-space: pre-wrap">{file}:{self.line}\n    {source}</pre>'
+            f"<table>{rows}</table></div>"
+        )

@@ -1,0 +1,203 @@
+"""A traced function as a flat list of operations on numbered values.
+
+Everything that touches a jaxpr is here, and uses only `jax.extend`.
+"""
+
+import dataclasses
+import functools
+import itertools
+import types
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import chex
+import jax
+import jax.numpy as jnp
+from jax.extend import core, source_info_util
+
+Slot = int  # The number of a value in a program.
+Values = dict[Slot, chex.Numeric]
+Frame = tuple[types.CodeType, int]  # A function's code, and an offset into it.
+
+_CALLBACKS = {"debug_callback", "debug_print", "io_callback"}
+_JAXPRS = (core.Jaxpr, core.ClosedJaxpr)
+
+
+def own_copy(leaf: object) -> object:
+    """Only a `jax.Ref` can be changed in place."""
+    return jax.new_ref(leaf[...]) if isinstance(leaf, jax.Ref) else leaf
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Operation:
+    _equation: core.JaxprEqn
+    _scope: source_info_util.NameStack
+    inputs: list[Slot]
+    outputs: list[Slot]
+
+    @property
+    def name(self) -> str:
+        return self._equation.primitive.name
+
+    @property
+    def params(self) -> Mapping[str, Any]:
+        return self._equation.params
+
+    @functools.cached_property
+    def scope(self) -> str:
+        """Such as "transpose(jvp(Block))/Dense_0", within the operation's program."""
+        return str(self._scope)
+
+    @property
+    def frames(self) -> list[Frame]:
+        """The calls that made it, innermost first, as far as its program's function."""
+        traceback = self._equation.source_info.traceback
+        return list(zip(*traceback.raw_frames(), strict=True)) if traceback else []
+
+    @functools.cached_property
+    def bodies(self) -> dict[str, list["Program"]]:
+        """The programs among the parameters."""
+        found = {key: _jaxprs(value) for key, value in self.params.items()}
+        return {key: list(map(Program, x)) for key, x in found.items() if x}
+
+    def bind(self, *operands: object, **changed_params: object) -> list[jax.Array]:
+        primitive = self._equation.primitive
+        params = primitive.get_bind_params({**self.params, **changed_params})
+        found = primitive.bind(*operands, **params)
+        return list(found) if primitive.multiple_results else [found]
+
+    def run(self, values: Values) -> Values:
+        """Gives the outputs, under the source line and the scope that it first had."""
+        scope = source_info_util.current_name_stack() + self._scope
+        traceback = self._equation.source_info.traceback
+        source = source_info_util.user_context(traceback, name_stack=scope)
+        with source, self._equation.ctx.manager:
+            results = self.bind(*(values[slot] for slot in self.inputs))
+        return dict(zip(self.outputs, results, strict=True))
+
+
+class Program:
+    """With `flatten`, the operations of a `jit` with several results take its place.
+
+    Attributes:
+      inputs, outputs: the slots of the arguments and of the results.
+      constants: the values that are neither arguments nor made by an operation.
+      types: each slot's shape and dtype.
+    """
+
+    def __init__(self, jaxpr: core.ClosedJaxpr, flatten: bool = False) -> None:
+        self._jaxpr, self._flatten = jaxpr, flatten
+        self.constants: Values = {}
+        self.operations: list[Operation] = []
+        self.types: list[jax.core.ShapedArray] = []
+        self.inputs = self._new_slots(jaxpr.invars)
+        self.outputs = self._add(jaxpr, self.inputs, source_info_util.new_name_stack())
+
+    @classmethod
+    def trace(
+        cls, fn: Callable[..., object], *args: object, flatten: bool = False
+    ) -> Self:
+        return cls(jax.make_jaxpr(fn)(*args), flatten)
+
+    def walk(self) -> Iterator[Operation]:
+        """The operations, with those of their bodies."""
+        for operation in self.operations:
+            yield operation
+            for body in itertools.chain(*operation.bodies.values()):
+                yield from body.walk()
+
+    @functools.cached_property
+    def last_uses(self) -> dict[Slot, Operation | None]:
+        uses = {slot: x for x in self.operations for slot in (*x.outputs, *x.inputs)}
+        return {**uses, **dict.fromkeys(self.outputs)}
+
+    def without_callbacks(self) -> "Program":
+        """A program in which callbacks with side effects do not run, and give zeros."""
+        calls = [x._equation for x in self.walk() if x.name in _CALLBACKS]
+        effects = frozenset().union(*(call.effects for call in calls))
+        return Program(_without(effects, self._jaxpr)) if calls else self
+
+    def as_function(self) -> Callable[..., list[jax.Array]]:
+        """It changes copies of the `jax.Ref`s that the program closes over."""
+        consts = list(map(own_copy, self._jaxpr.consts))
+        return core.jaxpr_as_fun(self._jaxpr.replace(consts=consts))
+
+    def _new_slots(self, atoms: Iterable[core.Var | core.Literal]) -> list[Slot]:
+        first = len(self.types)
+        self.types += [atom.aval for atom in atoms]  # type: ignore[misc]
+        return list(range(first, len(self.types)))
+
+    def _constant(self, atom: core.Var | core.Literal, value: chex.Numeric) -> Slot:
+        (slot,) = self._new_slots([atom])
+        self.constants[slot] = value
+        return slot
+
+    def _add(
+        self,
+        jaxpr: core.ClosedJaxpr,
+        inputs: Sequence[Slot],
+        scope: source_info_util.NameStack,
+    ) -> list[Slot]:
+        slots = dict(zip(jaxpr.invars, inputs, strict=True))
+        for var, value in zip(
+            jaxpr.constvars, getattr(jaxpr, "consts", ()), strict=True
+        ):
+            slots[var] = self._constant(var, value)
+
+        def read(atom: core.Var | core.Literal) -> Slot:
+            is_literal = isinstance(atom, core.Literal)
+            return self._constant(atom, atom.val) if is_literal else slots[atom]  # type: ignore[union-attr, index]
+
+        for equation in jaxpr.eqns:
+            operands = list(map(read, equation.invars))
+            own_scope = scope + equation.source_info.name_stack
+            if self._flatten and _can_flatten(equation):
+                own_scope = own_scope.extend(equation.params["name"])
+                outputs = self._add(equation.params["jaxpr"], operands, own_scope)
+            else:
+                outputs = self._new_slots(equation.outvars)
+                self.operations.append(
+                    Operation(equation, own_scope, operands, outputs)
+                )
+            slots.update(zip(equation.outvars, outputs, strict=True))
+        return list(map(read, jaxpr.outvars))
+
+
+def _can_flatten(equation: core.JaxprEqn) -> bool:
+    """Whether this is a `jit` with several results, and no settings to lose."""
+    if equation.primitive is not core.primitives.jit_p or len(equation.outvars) < 2:
+        return False
+    shardings = (*equation.params["in_shardings"], *equation.params["out_shardings"])
+    return not any(isinstance(x, jax.sharding.Sharding) for x in shardings)
+
+
+def _jaxprs(param: object) -> list[Any]:
+    members = param if isinstance(param, tuple) else (param,)
+    return [x for x in members if isinstance(x, _JAXPRS)]
+
+
+def _zeros_for(call: core.JaxprEqn) -> Iterator[core.JaxprEqn]:
+    for var in call.outvars:
+        zeros = functools.partial(jnp.zeros, (1, *var.aval.shape), var.aval.dtype)  # type: ignore[attr-defined]
+        *firsts, last = jax.make_jaxpr(lambda make=zeros: make().squeeze(0))().eqns
+        yield from (*firsts, last.replace(outvars=[var]))
+
+
+def _without(effects: core.Effects, node: Any) -> Any:
+    """Takes the callbacks that have these effects out of a jaxpr, or a parameter."""
+    if isinstance(node, tuple) and _jaxprs(node):
+        return getattr(type(node), "_make", tuple)(_without(effects, x) for x in node)
+    if not isinstance(node, _JAXPRS) or effects.isdisjoint(node.effects):
+        return node
+    if not isinstance(node, core.Jaxpr):  # Before jax 0.12, these are two classes.
+        return core.ClosedJaxpr(_without(effects, node.jaxpr), node.consts)
+    equations: list[core.JaxprEqn] = []
+    for equation in node.eqns:
+        if equation.primitive.name in _CALLBACKS:
+            equations += _zeros_for(equation)
+        else:
+            params = {key: _without(effects, x) for key, x in equation.params.items()}
+            equations.append(
+                equation.replace(params=params, effects=equation.effects - effects)
+            )
+    return node.replace(eqns=equations, effects=node.effects - effects)

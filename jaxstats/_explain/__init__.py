@@ -1,0 +1,1 @@
+"""Finding the line of code that made a NaN."""

@@ -1,0 +1,159 @@
+"""An integer beside each non-finite value, which says where it went bad.
+
+From its highest bits down, a blame has a rank, the number of a source or of an
+operation's result, and the index of the element there. Where several meet, the lowest
+is passed on: a NaN before an infinity, and else the earliest.
+
+Blames are NumPy arrays that broadcast to their values. An axis along which they are all
+the same has length 1, so a NaN that has spread everywhere takes no memory.
+"""
+
+import dataclasses
+import math
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Array: TypeAlias = jax.Array | np.ndarray
+NAN, INFINITE, INNOCENT, FINITE = range(4)  # An innocent infinity is one like a mask's.
+_RANK_SHIFT, _NUMBER_SHIFT = 60, 32
+CLEAN = np.int64(FINITE << _RANK_SHIFT)
+FIRST_RESULT = 2**20  # The numbers below are those of arguments and constants.
+
+
+@dataclasses.dataclass(eq=False)
+class Value:
+    """An array in a replay.
+
+    Attributes:
+      blames: None if all is finite. A boolean has those of the values that it tests.
+      recipe: the last few operations that made it, the latest first.
+      from_gradient: whether it depends on a backward pass.
+    """
+
+    array: Array
+    blames: np.ndarray | None = None
+    recipe: tuple[str, ...] = ()
+    from_gradient: bool = False
+
+    @property
+    def all_blames(self) -> np.ndarray:
+        clean = np.full((1,) * self.array.ndim, CLEAN)
+        return clean if self.blames is None else self.blames
+
+    @property
+    def worst(self) -> int:
+        return int(self.all_blames.min())
+
+    def part(self, index: int | tuple[slice, ...]) -> "Value":
+        array, blames = on_host(self.array), self.blames
+        if blames is not None:
+            blames = compact(np.broadcast_to(blames, array.shape)[index])
+        return Value(array[index], blames, self.recipe, self.from_gradient)
+
+
+def is_key(array: Array | jax.core.ShapedArray) -> bool:
+    return jnp.issubdtype(array.dtype, jax.dtypes.extended)
+
+
+def is_float(array: Array) -> bool:
+    return jnp.issubdtype(array.dtype, jnp.inexact)
+
+
+def on_host(array: Array) -> Array:
+    return array if is_key(array) else np.asarray(array)
+
+
+def rank_of(blame: int) -> int:
+    return blame >> _RANK_SHIFT
+
+
+def origin_of(blame: int) -> int:
+    """The blame without its rank. The lower came first."""
+    return blame & (1 << _RANK_SHIFT) - 1
+
+
+def number_of(blame: int) -> int:
+    return origin_of(blame) >> _NUMBER_SHIFT
+
+
+def index_of(blame: int, shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(map(int, np.unravel_index(blame & (1 << _NUMBER_SHIFT) - 1, shape)))
+
+
+def is_from_source(blames: np.ndarray) -> np.ndarray:
+    return (blames != CLEAN) & (number_of(blames) < FIRST_RESULT)  # type: ignore[arg-type]
+
+
+def squeezed(array: np.ndarray) -> np.ndarray:
+    """Cuts each axis along which nothing changes to length 1."""
+    array = np.asarray(array)
+    for axis in range(array.ndim):
+        first = array[(slice(None),) * axis + (slice(1),)]
+        if array.shape[axis] > 1 and (
+            array.strides[axis] == 0 or (array == first).all()
+        ):
+            array = first
+    return array.copy()
+
+
+def compact(blames: np.ndarray) -> np.ndarray | None:
+    blames = squeezed(blames)
+    return None if (blames == CLEAN).all() else blames
+
+
+def ranks_of(array: Array) -> np.ndarray | None:
+    """NAN, INFINITE or FINITE for each element; None if they are all finite."""
+    if (
+        not is_float(array)
+        or (finite := np.isfinite(values := np.asarray(array))).all()
+    ):
+        return None
+    ranks = np.where(squeezed(np.isnan(values)), NAN, INFINITE)
+    return np.where(squeezed(finite), FINITE, ranks).astype(np.int64)
+
+
+def _indexed(number: int, shape: tuple[int, ...]) -> np.ndarray:
+    return (number << _NUMBER_SHIFT) + np.arange(
+        math.prod(shape), dtype=np.int64
+    ).reshape(shape)
+
+
+def _joined(ranks: np.ndarray, origins: np.ndarray | int) -> np.ndarray:
+    return squeezed(np.where(ranks == FINITE, CLEAN, ranks << _RANK_SHIFT | origins))
+
+
+def of_argument(array: Array, ranks: np.ndarray, number: int) -> np.ndarray:
+    """Minus infinity is innocent here too, since masks are often arguments."""
+    is_mask = (ranks == INFINITE) & (np.asarray(array).real < 0)
+    return _joined(np.where(is_mask, INNOCENT, ranks), _indexed(number, array.shape))
+
+
+def of_constant(ranks: np.ndarray, number: int) -> np.ndarray:
+    return _joined(
+        np.where(ranks == INFINITE, INNOCENT, ranks), number << _NUMBER_SHIFT
+    )
+
+
+def of_result(
+    array: Array,
+    ranks: np.ndarray,
+    inherited: np.ndarray,
+    number: int,
+    only_moves: bool,
+) -> np.ndarray:
+    """The inherited blames, or the result's own number where the fault begins here.
+
+    It also begins where arithmetic meets a source's bad value, or makes a NaN of an
+    innocent infinity. That gives the fault a line, and the operands lead to the source.
+    """
+    stays_innocent = (inherited >> _RANK_SHIFT == INNOCENT) & (ranks == INFINITE)
+    begins = inherited == CLEAN
+    if not only_moves:
+        begins = begins | (is_from_source(inherited) & ~stays_innocent)
+    origins: np.ndarray = origin_of(inherited)  # type: ignore[arg-type, assignment]
+    if (begins & (ranks != FINITE)).any():
+        origins = np.where(begins, _indexed(number, array.shape), origins)
+    return _joined(np.where(stays_innocent, INNOCENT, ranks), origins)

@@ -1,0 +1,290 @@
+"""The known ways in which a value goes bad, and what mends each."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxstats._core.display import cell
+from jaxstats._explain import blame
+from jaxstats._explain.origin import Origin
+from jaxstats._explain.replay import Argument, Constant
+
+
+class Cause(NamedTuple):
+    text: str
+    remedy: str | None = None
+
+
+_CLEAN_FIRST = (
+    "mend the data, or replace such values before they are used: x = "
+    "jnp.where(jnp.isfinite(x), x, 0). A mask after the use does not protect the "
+    "gradient."
+)
+_GUARD_THE_OPERAND = (
+    "give that branch a safe operand too: jnp.where(ok, f(jnp.where(ok, x, safe)), "
+    "other)."
+)
+_FINITE_MASK = (
+    "mask with a finite value such as jnp.finfo(x.dtype).min, not with an infinity."
+)
+_KEEP_INSIDE = "clip a little inside the range: jnp.clip(x, -1 + 1e-6, 1 - 1e-6)."
+
+
+def of_argument(argument: Argument, blamed: int) -> Cause:
+    index = blame.index_of(blamed, argument.array.shape)
+    where = f" at index {list(index)}" if index else ""
+    value = cell(np.asarray(argument.array)[index].item())
+    text = f"The argument {argument.path} holds {value}{where}."
+    is_state = any(
+        word in argument.path.lower() for word in ("param", "state", "model", "carry")
+    )
+    return Cause(text, None if is_state else _CLEAN_FIRST)
+
+
+def of_constant(constant: Constant, blamed: int) -> Cause:
+    if blame.rank_of(blamed) != blame.NAN:
+        return Cause("A constant infinity, such as a mask's, reaches the result.")
+    if constant.array.ndim:
+        return Cause("An array that the function closes over holds NaN.", _CLEAN_FIRST)
+    return Cause(
+        "This line gives a constant NaN, which is how a function marks an invalid case."
+    )
+
+
+def _bad_source(origin: Origin) -> Cause | None:
+    if origin.source is None:
+        return None
+    if blame.rank_of(origin.inherited) != blame.INNOCENT:
+        describe = of_argument if isinstance(origin.source, Argument) else of_constant
+        return describe(origin.source, origin.inherited)  # type: ignore[arg-type]
+    if origin.event.place.operation.name in ("mul", "dot_general"):
+        return Cause(
+            "An infinity, such as a masked logit, is multiplied by 0, which gives NaN.",
+            "leave those terms out, as optax.safe_softmax_cross_entropy does, or "
+            + _FINITE_MASK,
+        )
+    if origin.is_within(
+        "softmax", "log_softmax", "dot_product_attention"
+    ) or "reduce_max" in _recipes(origin):
+        return Cause(
+            "A whole row of a softmax is masked, and -inf - (-inf) is NaN.",
+            _FINITE_MASK,
+        )
+    return Cause(
+        f"{origin.operation} makes a NaN of a constant infinity, such as a mask's."
+    )
+
+
+def _recipes(origin: Origin) -> set[str]:
+    return {name for x in origin.event.operands for name in x.recipe[:3]}
+
+
+def _overflow(origin: Origin) -> Cause | None:
+    name, dtype = origin.event.place.operation.name, origin.dtype
+    if origin.exact_size is not None:
+        size = cell(origin.exact_size)
+    elif name in ("exp", "expm1") and math.isinf(abs(origin.value)):
+        size = f"exp({cell(origin.operands[0])})"
+    else:
+        return None
+    what = (
+        f"The gradient of {origin.operation}"
+        if origin.is_derivative
+        else origin.operation
+    )
+    what = (
+        what.replace("convert_element_type", "A cast")
+        .replace("of A", "of a")
+        .replace("dot_general", "A matrix product")
+        .replace("of A", "of a")
+    )
+    text = (
+        f"{what} overflows: it reaches {size}, and {dtype} ends at "
+        f"{cell(float(jnp.finfo(dtype).max))}."
+    )
+    if name in ("exp", "expm1"):
+        return Cause(
+            text,
+            "use a stable form, such as jax.nn.sigmoid, softmax, logsumexp or "
+            "softplus, or bound the exponent with jnp.minimum.",
+        )
+    if origin.is_derivative and origin.is_scaled:
+        return Cause(
+            text, "nothing if this is rare, since the guard then lowers the loss scale."
+        )
+    if jnp.finfo(dtype).maxexp < jnp.finfo(jnp.float32).maxexp:
+        return Cause(
+            text, "compute this in float32 or bfloat16, or scale the operands down."
+        )
+    return Cause(text)
+
+
+def _lost_epsilon(origin: Origin) -> Cause | None:
+    if (
+        origin.dtype != np.float16
+        or 0 not in origin.operands
+        or "add 0" not in _recipes(origin)
+    ):
+        return None
+    return Cause(
+        f"{origin.operation} meets 0 in spite of an epsilon, since one below 6e-08 is "
+        "0 in float16.",
+        "compute this in float32, or use an epsilon of at least 1e-4.",
+    )
+
+
+def _hidden_branch(origin: Origin) -> Cause | None:
+    # Where these have no finite gradient, they have no finite value either.
+    was_discarded = origin.is_derivative and origin.operation in (
+        "log",
+        "log1p",
+        "div",
+        "rsqrt",
+        "atanh",
+    )
+    if not origin.is_hidden and not (was_discarded and origin.exact_size is None):
+        return None
+    return Cause(
+        f"{origin.operation} is not finite here. Its value is then discarded, as by a "
+        "where, but its gradient is still computed, and 0 times that is NaN.",
+        _GUARD_THE_OPERAND,
+    )
+
+
+def _singular_gradient(origin: Origin) -> Cause | None:
+    name, end = origin.operation, ", and became NaN." if origin.became_nan else "."
+    if not origin.is_derivative:
+        return None
+    if name in ("sqrt", "pow", "cbrt") and 0 in origin.operands:
+        remedy = "add a small constant to the operand, as in jnp.sqrt(x + 1e-12)."
+        if origin.is_in_optimizer:
+            remedy = (
+                "give the optimizer eps_root=1e-8, which a gradient through it needs."
+            )
+        elif origin.is_within("norm", "vector_norm"):
+            remedy = "optax.safe_norm(x, 1e-6), or add a small constant under the root."
+        elif origin.is_within("std"):
+            remedy = "jnp.sqrt(jnp.var(x) + 1e-12) in place of std."
+        return Cause(f"The gradient of {name} is infinite at 0{end}", remedy)
+    if name in ("acos", "asin"):
+        return Cause(
+            f"The gradient of {name} is infinite at 1 and -1{end}", _KEEP_INSIDE
+        )
+    if name == "atan2":
+        return Cause(
+            "The gradient of atan2 is 0 / 0 at the origin.",
+            "move off the origin: jnp.arctan2(y, jnp.where((x == 0) & (y == 0), 1e-6, "
+            "x)).",
+        )
+    if name in ("svd", "eigh", "eig"):
+        values = "singular values" if name == "svd" else "eigenvalues"
+        return Cause(
+            f"The gradient of {name} divides by the gaps between the {values}, and "
+            "two are equal.",
+            "add a little noise to the matrix or, if the values are all that you "
+            "need, compute only those.",
+        )
+    return None
+
+
+def _bad_logarithm(origin: Origin) -> Cause | None:
+    if origin.operation not in ("log", "log1p") or origin.is_derivative:
+        return None
+    text, made_by = (
+        f"{origin.operation} of {cell(origin.operands[0])} is {cell(origin.value)}.",
+        _recipes(origin),
+    )
+    if math.isnan(abs(origin.value)):
+        return Cause(text)
+    if "tanh" in made_by:
+        return Cause(
+            f"{text} For a large x, tanh(x) rounds to 1.",
+            "write log(1 - tanh(x)**2) as 2 * (jnp.log(2) - x - jax.nn.softplus(-2 * "
+            "x)).",
+        )
+    if "logistic" in made_by or {"div", "exp"} <= made_by:
+        return Cause(
+            f"{text} A probability has rounded to 0 or 1.",
+            "stay with logits: jax.nn.log_sigmoid(x), log_sigmoid(-x) or "
+            "log_softmax(x).",
+        )
+    return Cause(
+        text, "keep the operand off that point, as in jnp.log(jnp.maximum(x, 1e-12))."
+    )
+
+
+def _outside_the_domain(origin: Origin) -> Cause | None:
+    name, operands = origin.event.place.operation.name, origin.operands
+    if origin.is_derivative or origin.dtype.kind == "c":
+        return None
+    if name in ("sqrt", "rsqrt") and operands[0] <= 0:
+        return Cause(
+            f"{name} of {cell(operands[0])} is {cell(origin.value)}.",
+            "if this is a variance or a squared distance that rounded down, clamp it: "
+            "jnp.maximum(x, 1e-12).",
+        )
+    if name in ("acos", "asin", "atanh"):
+        return Cause(
+            f"{name} of {operands[0]!r} is {cell(origin.value)}.", _KEEP_INSIDE
+        )
+    if name == "div" and operands[1] == 0:
+        remedy = "keep the divisor above 0, as in x / jnp.maximum(y, 1e-12)."
+        if origin.is_in_optimizer:
+            is_narrow = origin.dtype == np.float16
+            remedy = (
+                "keep the parameters and the optimizer's state in float32."
+                if is_narrow
+                else "check that eps is above 0."
+            )
+        return Cause(f"{cell(operands[0])} is divided by 0.", remedy)
+    if name == "cholesky":
+        return Cause(
+            "The matrix of a Cholesky factorisation is not positive definite.",
+            "if rounding made it so, add a small multiple of the identity.",
+        )
+    return None
+
+
+def _out_of_range(origin: Origin) -> Cause | None:
+    operation = origin.event.place.operation
+    if operation.name != "gather":
+        return None
+    table, indices = (np.asarray(x.array) for x in origin.event.operands)
+    sizes = np.array(
+        [table.shape[i] for i in operation.params["dimension_numbers"].start_index_map]
+    )
+    outside = np.argwhere((indices < 0) | (indices >= sizes))
+    if not len(outside):
+        return None
+    index, size = indices[tuple(outside[0])], sizes[outside[0][-1]]
+    return Cause(
+        f"An index of {index} is out of range for a size of {size}, and JAX gives NaN "
+        "for it.",
+        f"keep labels and tokens from 0 to {size - 1}. Replace an ignore label with 0 "
+        "before the lookup, and mask its loss.",
+    )
+
+
+_RULES: tuple[Callable[[Origin], Cause | None], ...] = (
+    _bad_source,
+    _out_of_range,
+    _lost_epsilon,
+    _hidden_branch,
+    _overflow,
+    _singular_gradient,
+    _bad_logarithm,
+    _outside_the_domain,
+)
+
+
+def cause_of(origin: Origin) -> Cause:
+    what = (
+        f"The gradient of {origin.operation}"
+        if origin.is_derivative
+        else origin.operation
+    )
+    unknown = Cause(f"{what} gives {cell(origin.value)} from finite values.")
+    return next(filter(None, (rule(origin) for rule in _RULES)), unknown)

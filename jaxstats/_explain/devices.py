@@ -1,0 +1,191 @@
+"""Replaying a `shard_map` on one device: the others take turns between collectives."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import PartitionSpec
+
+from jaxstats._core.kernels import group
+from jaxstats._explain.blame import Value
+from jaxstats._explain.place import Place
+from jaxstats._explain.stacking import Assembly
+
+if TYPE_CHECKING:
+    from jaxstats._explain.replay import Replay, Running
+
+Device = Mapping[str, int]  # Its index along each axis of the mesh.
+Arrays = Sequence[jax.Array]
+Params = Mapping[str, Any]
+
+
+class Exchange(NamedTuple):
+    """What one device brings to a collective."""
+
+    place: Place
+    operands: list[Value]
+
+
+def _reduced(reduce: Callable[..., jax.Array], parts: Arrays, params: Params) -> Arrays:
+    positional = [axis + 1 for axis in params["axes"] if isinstance(axis, int)]
+    return [reduce(jnp.stack(parts), (0, *positional))] * len(parts)
+
+
+def _gathered(parts: Arrays, params: Params) -> Arrays:
+    join = jnp.concatenate if params["tiled"] else jnp.stack
+    return [join(parts, params["all_gather_dimension"])] * len(parts)
+
+
+def _scattered(parts: Arrays, params: Params) -> Arrays:
+    total, axis = jnp.stack(parts).sum(0), params["scatter_dimension"]
+    return (
+        jnp.split(total, len(parts), axis)
+        if params["tiled"]
+        else jnp.unstack(total, axis=axis)
+    )
+
+
+def _permuted(parts: Arrays, params: Params) -> Arrays:
+    received = {target: parts[source] for source, target in params["perm"]}
+    return [received.get(i, jnp.zeros_like(x)) for i, x in enumerate(parts)]
+
+
+def _swapped(parts: Arrays, params: Params) -> Arrays:
+    pieces = [jnp.split(x, len(parts), params["split_axis"]) for x in parts]
+    return [
+        jnp.concatenate(own, params["concat_axis"]) for own in zip(*pieces, strict=True)
+    ]
+
+
+_COLLECTIVES: dict[str, Callable[[Arrays, Params], Arrays]] = {
+    "psum": functools.partial(_reduced, jnp.sum),
+    "psum_invariant": functools.partial(_reduced, jnp.sum),
+    "pmax": functools.partial(_reduced, jnp.max),
+    "pmin": functools.partial(_reduced, jnp.min),
+    "all_gather": _gathered,
+    "all_gather_invariant": _gathered,
+    "reduce_scatter": _scattered,
+    "ppermute": _permuted,
+    "all_to_all": _swapped,
+}
+EXCHANGES = {*_COLLECTIVES, "axis_index"}
+
+
+def exchange(_: Replay, place: Place, operands: list[Value]) -> Running:
+    """Hands over to the `shard_map` around it, which resumes it with the results."""
+    return (yield Exchange(place, operands))
+
+
+class _Mesh:
+    def __init__(self, params: Params) -> None:
+        axes = params.get("newly_manual_axes", params.get("manual_axes"))
+        self.sizes = {
+            name: n for name, n in params["mesh"].shape.items() if name in axes
+        }
+        indices = np.ndindex(*self.sizes.values())
+        self.devices = [dict(zip(self.sizes, index, strict=True)) for index in indices]
+
+    def position(self, device: Device, axes: Sequence[str]) -> int:
+        return functools.reduce(
+            lambda total, name: total * self.sizes[name] + device[name], axes, 0
+        )
+
+    def block(
+        self, device: Device, spec: PartitionSpec, shape: Sequence[int]
+    ) -> tuple[slice, ...]:
+        """The part of an array that a device holds."""
+        slices = []
+        for size, names in itertools.zip_longest(shape, spec):
+            axes = [name for name in jax.tree.leaves(names) if name in self.sizes]
+            length = size // math.prod(self.sizes[name] for name in axes)
+            start = self.position(device, axes) * length
+            slices.append(slice(start, start + length))
+        return tuple(slices)
+
+    def teams(
+        self, axes: Sequence[str], groups: Sequence[Sequence[int]] | None
+    ) -> list[list[int]]:
+        """The numbers of the devices that exchange with each other, in order."""
+        others = [name for name in self.sizes if name not in axes]
+        order = sorted(
+            range(len(self.devices)), key=lambda i: self.position(self.devices[i], axes)
+        )
+        teams = group(order, lambda i: self.position(self.devices[i], others))
+        return (
+            teams
+            if groups is None
+            else [[x[i] for i in g] for x in teams for g in groups]
+        )
+
+
+def _answers(
+    replay: Replay, mesh: _Mesh, exchanges: Sequence[Exchange]
+) -> list[list[Value]]:
+    place = exchanges[0].place
+    name, params = place.operation.name, place.operation.params
+    named = jax.tree.leaves(params.get("axis_name", params.get("axes")))
+    axes = [axis for axis in named if not isinstance(axis, int)]
+    if name == "axis_index":
+        return [
+            [Value(np.asarray(mesh.position(x, axes), np.int32))] for x in mesh.devices
+        ]
+    answers: list[list[Value]] = [[] for _ in exchanges]
+    for team in mesh.teams(axes, params.get("axis_index_groups")):
+        for parts in zip(*(exchanges[i].operands for i in team), strict=True):
+            running = replay.call(
+                lambda *x: _COLLECTIVES[name](x, params), list(parts), place
+            )
+            for i, result in zip(team, finish(running), strict=True):
+                answers[i].append(result)
+    return answers
+
+
+def _advance(running: Running, answer: list[Value] | None) -> Exchange | list[Value]:
+    try:
+        return running.send(answer)  # type: ignore[arg-type]
+    except StopIteration as stop:
+        return list(stop.value)
+
+
+def finish(running: Running) -> list[Value]:
+    results = _advance(running, None)
+    if isinstance(results, Exchange):
+        raise ValueError(
+            "This function has a collective, so explain the shard_map or pmap around "
+            "it."
+        )
+    return results
+
+
+def shard_map(replay: Replay, place: Place, operands: list[Value]) -> list[Value]:
+    operation, mesh = place.operation, _Mesh(place.operation.params)
+    runs = []
+    for device in mesh.devices:
+        specs = zip(operands, operation.params["in_specs"], strict=True)
+        parts = [x.part(mesh.block(device, spec, x.array.shape)) for x, spec in specs]
+        visit = "the device at " + ", ".join(
+            f"{name}={i}" for name, i in device.items()
+        )
+        runs.append(
+            replay.run(operation.bodies["jaxpr"][0], parts, place._replace(visit=visit))
+        )
+    states = [_advance(running, None) for running in runs]
+    while exchanges := [x for x in states if isinstance(x, Exchange)]:
+        answers = _answers(replay, mesh, exchanges)
+        states = [_advance(*pair) for pair in zip(runs, answers, strict=True)]
+
+    results = []
+    for i, spec in enumerate(operation.params["out_specs"]):
+        whole = Assembly(like := place.program.types[operation.outputs[i]])
+        # Of replicas, the first counts.
+        for device, outputs in reversed(list(zip(mesh.devices, states, strict=True))):
+            whole.put(mesh.block(device, spec, like.shape), outputs[i])  # type: ignore[arg-type]
+        results.append(whole.value())
+    return results

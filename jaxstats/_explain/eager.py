@@ -1,0 +1,63 @@
+"""Running one operation at once, on whole arrays on one device."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+
+import jax
+import numpy as np
+
+from jaxstats._core.program import Operation, own_copy
+from jaxstats._explain.blame import Array, is_key
+
+
+@contextlib.contextmanager
+def plain_settings() -> Iterator[None]:
+    """Whatever the caller has set, a replay has no mesh and does not stop at a NaN."""
+    with (
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        jax.set_mesh(None),
+        jax.transfer_guard("allow"),
+        np.errstate(all="ignore"),
+    ):
+        yield
+
+
+def gathered(leaf: object, like: jax.core.ShapedArray) -> Array:
+    if isinstance(leaf, jax.Ref):
+        return own_copy(leaf)  # type: ignore[return-value]
+    if not isinstance(leaf, jax.Array):
+        return np.asarray(leaf, like.dtype)
+    if not leaf.is_fully_addressable and not leaf.is_fully_replicated:
+        raise ValueError(
+            "explain replays on one device, but an array is spread over several hosts. "
+            "Gather it first, with jax.experimental.multihost_utils.process_allgather."
+        )
+    if is_key(leaf):
+        bits = np.asarray(jax.random.key_data(leaf))
+        return jax.random.wrap_key_data(bits, impl=jax.random.key_impl(leaf))
+    return np.asarray(leaf)
+
+
+def _is_wide(dtype: object) -> bool:
+    return isinstance(dtype, np.dtype) and dtype.name in (
+        "float64",
+        "int64",
+        "uint64",
+        "complex128",
+    )
+
+
+def evaluate(
+    operation: Operation, operands: Sequence[Array], **changed_params: object
+) -> list[jax.Array]:
+    unsharded = dict.fromkeys(operation.params.keys() & {"sharding", "out_sharding"})
+    bind = functools.partial(operation.bind, **unsharded, **changed_params)
+    # A part of a program may have been traced with x64 on.
+    dtypes = [*(x.dtype for x in operands), *operation.params.values()]
+    with jax.enable_x64() if any(map(_is_wide, dtypes)) else contextlib.nullcontext():
+        try:
+            return bind(*operands)
+        except NotImplementedError:  # A primitive needs no eager implementation.
+            return jax.jit(bind)(*operands)

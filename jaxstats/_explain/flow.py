@@ -1,0 +1,181 @@
+"""Which operands' blames each element of an operation's results inherits."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import jax
+import numpy as np
+from jax import lax
+
+from jaxstats._core import primitives
+from jaxstats._core.program import Operation
+from jaxstats._explain import blame
+from jaxstats._explain.blame import CLEAN, Array, Value
+from jaxstats._explain.eager import evaluate
+
+Rule = Callable[[Operation, Sequence[Value], Sequence[Array]], list[np.ndarray]]
+
+
+def _lowest(blames: Sequence[np.ndarray]) -> np.ndarray:
+    return functools.reduce(np.minimum, blames)
+
+
+def _if_chosen(operand: Value, extreme: np.ndarray) -> np.ndarray:
+    """An infinity that loses a maximum or a minimum has no part in it."""
+    if operand.blames is None:
+        return operand.all_blames
+    values = np.asarray(operand.array)
+    return np.where(
+        blame.squeezed(np.isnan(values) | (values == extreme)), operand.blames, CLEAN
+    )
+
+
+def _elementwise(
+    operation: Operation, operands: Sequence[Value], results: Sequence[Array]
+) -> list[np.ndarray]:
+    if operation.name in ("max", "min", "clamp"):
+        return [_lowest([_if_chosen(x, np.asarray(results[0])) for x in operands])]
+    return [_lowest([x.all_blames for x in operands])]
+
+
+def _selected(
+    _: Operation, operands: Sequence[Value], __: Sequence[Array]
+) -> list[np.ndarray]:
+    test, *cases = operands
+    which = blame.squeezed(np.asarray(test.array))
+    chosen = cases[0].all_blames
+    for i, case in enumerate(cases[1:], 1):
+        chosen = np.where(which == i, case.all_blames, chosen)
+    # In where(isnan(x), nan, y), the constant only stands in for x.
+    stands_in = blame.is_from_source(chosen) & (blame.rank_of(chosen) == blame.NAN)  # type: ignore[arg-type]
+    return [np.where(stands_in & (test.all_blames != CLEAN), test.all_blames, chosen)]
+
+
+def discarded_by_select(operands: Sequence[Value]) -> np.ndarray:
+    """The distinct blames of the values that were not chosen."""
+    test, *cases = operands
+    which = blame.squeezed(np.asarray(test.array))
+    dropped = [
+        np.where(which != i, x.all_blames, CLEAN).ravel() for i, x in enumerate(cases)
+    ]
+    return np.setdiff1d(np.concatenate(dropped), [CLEAN])
+
+
+def _reduced(
+    operation: Operation, operands: Sequence[Value], results: Sequence[Array]
+) -> list[np.ndarray]:
+    axes, blames = tuple(operation.params["axes"]), operands[0].all_blames
+    if operation.name in ("reduce_max", "reduce_min"):
+        blames = _if_chosen(operands[0], np.expand_dims(results[0], axes))
+    return [blames.min(axes)]
+
+
+def _cumulative(
+    operation: Operation, operands: Sequence[Value], _: Sequence[Array]
+) -> list[np.ndarray]:
+    axis = operation.params["axis"]
+    order = (slice(None),) * axis + (
+        slice(None, None, -1 if operation.params["reverse"] else 1),
+    )
+    return [np.minimum.accumulate(operands[0].all_blames[order], axis)[order]]
+
+
+def _ordered(
+    operation: Operation, operands: Sequence[Value], results: Sequence[Array]
+) -> list[np.ndarray]:
+    axis = operation.params.get("dimension", operation.params.get("axis", -1))
+    sorted_together = (
+        operands if operation.name == "sort" else [operands[0]] * len(results)
+    )
+    return [x.all_blames.min(axis, keepdims=True) for x in sorted_together]
+
+
+def _product(
+    operation: Operation, operands: Sequence[Value], results: Sequence[Array]
+) -> list[np.ndarray]:
+    """The axes of the result are the batch's, then the left's own, then the right's."""
+    sides = []
+    for x, summed, batch in zip(
+        operands, *operation.params["dimension_numbers"], strict=True
+    ):
+        own = [i for i in range(x.array.ndim) if i not in (*summed, *batch)]
+        blames = x.all_blames.transpose((*batch, *own, *summed))
+        sides.append(blames.min(tuple(range(len(batch) + len(own), blames.ndim))))
+    left, right = sides
+    return [
+        np.minimum(
+            np.expand_dims(left, tuple(range(left.ndim, results[0].ndim))),
+            np.expand_dims(right, tuple(range(len(batch), left.ndim))),
+        )
+    ]
+
+
+def _convolved(
+    operation: Operation, operands: Sequence[Value], results: Sequence[Array]
+) -> list[np.ndarray]:
+    """Keeps the examples of a batch apart."""
+    if operation.params["batch_group_count"] > 1:
+        return _opaque(operation, operands, results)
+    given, _, made = operation.params["dimension_numbers"]
+    by_example = operands[0].all_blames.min(tuple(given[1:]))
+    return [np.minimum(np.expand_dims(by_example, tuple(made[1:])), operands[1].worst)]
+
+
+def _moved(
+    operation: Operation, operands: Sequence[Value], results: Sequence[Array]
+) -> list[np.ndarray]:
+    """Runs the operation on small integers that stand for the blames."""
+    if len(operands) == 1 and operands[0].all_blames.size == 1:
+        return _opaque(operation, operands, results)
+    palette = np.unique(
+        np.concatenate([[CLEAN], *(x.all_blames.ravel() for x in operands)])
+    )
+
+    def stand_in(x: Value) -> Array:
+        if x.array.dtype != results[0].dtype:  # These are the indices.
+            return x.array
+        places = np.searchsorted(palette, x.all_blames).astype(np.int32)
+        return np.broadcast_to(places, x.array.shape)
+
+    stand_ins, params = list(map(stand_in, operands)), operation.params
+    if operation.name.startswith("scatter"):
+        scatter = lax.scatter if operation.name == "scatter" else lax.scatter_min
+        moved: Sequence[jax.Array] = [
+            scatter(*stand_ins, params["dimension_numbers"], mode=params["mode"])
+        ]  # type: ignore[call-arg, misc]
+    else:
+        filled = {"fill_value": len(palette) - 1} if operation.name == "gather" else {}
+        moved = evaluate(operation, stand_ins, **filled)
+    return [palette[blame.squeezed(np.asarray(x))] for x in moved]
+
+
+def _opaque(
+    _: Operation, operands: Sequence[Value], results: Sequence[Array]
+) -> list[np.ndarray]:
+    worst = min(x.worst for x in operands)
+    return [np.full((1,) * x.ndim, worst, np.int64) for x in results]
+
+
+_RULES: dict[str, Rule] = {
+    **dict.fromkeys(primitives.ELEMENTWISE, _elementwise),
+    **dict.fromkeys(primitives.REDUCTIONS, _reduced),
+    **dict.fromkeys(primitives.CUMULATIVE, _cumulative),
+    **dict.fromkeys(primitives.MOVES, _moved),
+    **dict.fromkeys(
+        [f"scatter-{x}" for x in ("add", "sub", "mul", "min", "max")], _moved
+    ),
+    "select_n": _selected,
+    "sort": _ordered,
+    "top_k": _ordered,
+    "dot_general": _product,
+    "conv_general_dilated": _convolved,
+}
+
+
+def inherited(
+    operation: Operation, operands: Sequence[Value], results: Sequence[Array]
+) -> list[np.ndarray]:
+    """For each result, blames that broadcast to it."""
+    if all(x.blames is None for x in operands):
+        return [np.full((1,) * x.ndim, CLEAN) for x in results]
+    return _RULES.get(operation.name, _opaque)(operation, operands, results)

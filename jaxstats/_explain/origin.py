@@ -1,0 +1,141 @@
+"""The facts about the operation at which a value went bad."""
+
+import contextlib
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxstats._core import primitives
+from jaxstats._explain import blame
+from jaxstats._explain.eager import evaluate
+from jaxstats._explain.place import Line, library_of
+from jaxstats._explain.replay import Argument, Constant, Event
+
+_ARITHMETIC = primitives.ELEMENTWISE | primitives.REDUCTIONS | primitives.CUMULATIVE
+_ARITHMETIC |= {"dot_general", "conv_general_dilated"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """One bad element of an operation's result.
+
+    Attributes:
+      source: the argument or the constant that was bad before it, if one was.
+      is_hidden: a `where` discarded it, and it came back through the gradient.
+      is_scaled: a guard scales the loss.
+      became_nan: it is a NaN where it does harm, whatever it was at first.
+    """
+
+    event: Event
+    index: tuple[int, ...]
+    source: Argument | Constant | None
+    is_hidden: bool
+    is_scaled: bool
+    became_nan: bool
+
+    @functools.cached_property
+    def _differentiated(self) -> str | None:
+        operation = self.event.place.derivative_of()
+        return operation and operation.name
+
+    @property
+    def is_derivative(self) -> bool:
+        return self._differentiated is not None
+
+    @property
+    def operation(self) -> str:
+        """The operation as it was written, also where its derivative failed."""
+        return self._differentiated or self.event.place.operation.name
+
+    @property
+    def value(self) -> complex:
+        return np.asarray(self.event.result)[self.index].item()
+
+    @property
+    def dtype(self) -> np.dtype[np.generic]:
+        return self.event.result.dtype
+
+    @property
+    def inherited(self) -> int:
+        return int(
+            np.broadcast_to(self.event.inherited, self.event.result.shape)[self.index]
+        )
+
+    @functools.cached_property
+    def operands(self) -> list[float]:
+        """The operands' elements that made it; none unless it is made of one each."""
+        if self.event.place.operation.name not in primitives.ELEMENTWISE:
+            return []
+        shape = self.event.result.shape
+        return [
+            np.broadcast_to(x.array, shape)[self.index].item()
+            for x in self.event.operands
+        ]
+
+    @functools.cached_property
+    def library_calls(self) -> list[Line]:
+        """The calls between the operation and the user's line, innermost first."""
+        lines = self.event.place.lines()
+        end = next((i for i, x in enumerate(lines) if library_of(x.file) is None), None)
+        return lines[:end]
+
+    def is_within(self, *functions: str) -> bool:
+        names = {line.function.strip("_") for line in self.library_calls}
+        names |= {
+            x.operation.params.get("name", "").strip("_")
+            for x in self.event.place.outwards()
+            if x.operation.name == "jit"
+        }
+        return not names.isdisjoint(functions)
+
+    @functools.cached_property
+    def is_in_optimizer(self) -> bool:
+        def is_optimizer(line: Line) -> bool:
+            return library_of(line.file) == "optax" and line.function in (
+                "update",
+                "update_fn",
+            )
+
+        return any(map(is_optimizer, self.event.place.lines()))
+
+    @functools.cached_property
+    def exact_size(self) -> float | None:
+        """The size that it has in float64, if that is too large for its own type."""
+        operation = self.event.place.operation
+        if operation.name not in _ARITHMETIC or self.dtype.kind == "c":
+            return None
+        arrays = [np.asarray(x.array) for x in self.event.operands]
+        wide = [x.astype(np.float64) if blame.is_float(x) else x for x in arrays]
+        types = operation.params.keys() & {
+            "new_dtype",
+            "preferred_element_type",
+            "out_dtype",
+        }
+        changes = {
+            key: np.dtype(np.float64)
+            for key in types
+            if operation.params[key] is not None
+        }
+        with contextlib.suppress(TypeError, jax.errors.JaxRuntimeError):
+            size = abs(
+                float(np.asarray(evaluate(operation, wide, **changes)[0])[self.index])
+            )
+            return size if float(jnp.finfo(self.dtype).max) < size < np.inf else None
+        return None
+
+    @property
+    def phase(self) -> str:
+        place, source = self.event.place, self.source
+        is_data = isinstance(source, Argument) or (source and source.array.ndim)
+        if is_data and blame.rank_of(self.inherited) != blame.INNOCENT:
+            return "input"
+        if self.is_derivative or self.is_hidden:
+            return "backward"
+        follows_gradient = any(x.from_gradient for x in self.event.operands)
+        is_update = self.is_in_optimizer or (
+            follows_gradient and not place.is_differentiated
+        )
+        return "update" if is_update else "forward"

@@ -1,0 +1,152 @@
+"""Where in a program an operation runs, and which of the user's lines that is."""
+
+import itertools
+import linecache
+import os
+import re
+import sys
+import sysconfig
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from jaxstats._core import primitives
+from jaxstats._core.program import Frame, Operation, Program
+from jaxstats._optim.judged import jaxstats_judges
+
+_LIBRARIES = (
+    *("jax", "jaxlib", "jaxstats", "optax", "chex", "flax", "equinox", "haiku"),
+    *("jmp", "jaxtyping", "beartype", "einops", "numpy", "opt_einsum", "wrapt"),
+)
+_LINEAR = {
+    "add",
+    "add_any",
+    "sub",
+    "neg",
+    "select_n",
+    "convert_element_type",
+    "reduce_sum",
+}
+PLUMBING = primitives.MOVES | primitives.IDENTITIES | {"convert_element_type"}
+
+
+def is_marker(operation: Operation) -> bool:
+    return (
+        operation.name == "jit" and operation.params["name"] == jaxstats_judges.__name__
+    )
+
+
+def library_of(file: str) -> str | None:
+    """None for a file of the user's, which may well be installed too."""
+    for name in _LIBRARIES:
+        folders = getattr(sys.modules.get(name), "__path__", ())
+        if any(file.startswith(folder + os.sep) for folder in folders):
+            return name
+    is_standard = file.startswith((sysconfig.get_path("stdlib") + os.sep, "<frozen "))
+    return "python" if is_standard and "-packages" not in file else None
+
+
+class Line(NamedTuple):
+    file: str
+    number: int
+    function: str
+
+    @classmethod
+    def of(cls, frame: Frame) -> "Line":
+        code, offset = frame
+        number = next((n for _, end, n in code.co_lines() if offset < end), None)
+        return cls(code.co_filename, number or code.co_firstlineno, code.co_name)
+
+    @property
+    def text(self) -> str:
+        return linecache.getline(self.file, self.number).strip()
+
+    def __str__(self) -> str:
+        return f"{os.path.basename(self.file)}:{self.number} in {self.function}"
+
+
+def _call_site(operation: Operation) -> tuple[Frame, ...]:
+    """The same for an operation and for those that differentiating it adds."""
+    frames = operation.frames
+    in_jax = list(
+        itertools.takewhile(lambda x: library_of(x[0].co_filename) == "jax", frames)
+    )
+    binds = [i for i, (code, _) in enumerate(in_jax) if code.co_name == "bind"]
+    return tuple(frames[max(binds, default=-1) + 1 : len(in_jax) + 1])
+
+
+class Place(NamedTuple):
+    """An operation in its program, which runs for the operation at `outer`."""
+
+    operation: Operation
+    program: Program
+    outer: "Place | None"
+    scope: str  # With those of the outer places.
+    visit: str = ""  # Which turn of a loop, or which device, this operation is on.
+
+    def inside(self, operation: Operation, program: Program) -> "Place":
+        return Place(operation, program, self, f"{self.scope}/{operation.scope}")
+
+    def outwards(self) -> Iterator["Place"]:
+        yield self
+        if self.outer:
+            yield from self.outer.outwards()
+
+    @property
+    def is_differentiated(self) -> bool:
+        return "jvp(" in self.scope
+
+    @property
+    def is_backward(self) -> bool:
+        """Under `checkpoint`, the backward pass runs the forward one again."""
+        return self.scope.rfind("transpose(") > self.scope.rfind("rematted_computation")
+
+    @property
+    def module_path(self) -> str:
+        names = re.sub(
+            r"\w+\(|\)|rematted_computation|checkpoint", "/", self.scope
+        ).split("/")
+        return "/".join(name for name, _ in itertools.groupby(filter(None, names)))
+
+    def lines(self) -> list[Line]:
+        """All the calls that led here, innermost first."""
+        return [
+            Line.of(frame) for place in self.outwards() for frame in place._frames()
+        ]
+
+    def user_lines(self) -> list[Line]:
+        return [line for line in self.lines() if library_of(line.file) is None]
+
+    def derivative_of(self) -> Operation | None:
+        """The operation whose gradient this one helps to compute, if it does."""
+        if not self.is_differentiated:
+            return None
+        own, site = self.operation, _call_site(self.operation)
+        *_, top = self.outwards()
+        written = (
+            x
+            for x in top.program.walk()
+            if x.name not in PLUMBING | _LINEAR | primitives.CALLS
+            and _call_site(x) == site
+        )
+        first = next(written, None) if site else None
+        if self.is_backward:
+            return first or own
+        if first is None or first.name != own.name:
+            return None if own.name in PLUMBING | _LINEAR else first
+        # The derivative of a power is another power of the same base.
+        earlier = itertools.takewhile(lambda x: x is not own, self.program.operations)
+        twins = (
+            x for x in earlier if (x.name, x.inputs[:1]) == (own.name, own.inputs[:1])
+        )
+        return next((x for x in twins if _call_site(x) == site), None)
+
+    def _frames(self) -> list[Frame]:
+        """A guard traces its optimizer apart, so those frames lack its caller."""
+        frames = self.operation.frames
+        if frames and all(library_of(code.co_filename) for code, _ in frames):
+            earlier = itertools.takewhile(
+                lambda x: x is not self.operation, self.program.operations
+            )
+            for marker in list(filter(is_marker, earlier))[-1:]:
+                return frames + marker.frames
+        return frames

@@ -1,0 +1,46 @@
+"""Putting together a value that is made in parts, by a loop or by several devices."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxstats._explain.blame import CLEAN, Value, compact, is_key
+
+Index = int | tuple[slice, ...]
+
+
+class Assembly:
+    def __init__(self, like: jax.core.ShapedArray) -> None:
+        self._dtype = like.dtype if is_key(like) else None
+        bits = (
+            jax.eval_shape(
+                jax.random.key_data, jax.ShapeDtypeStruct(like.shape, like.dtype)
+            )
+            if is_key(like)
+            else like
+        )
+        self._array, self._shape = np.zeros(bits.shape, bits.dtype), like.shape
+        self._blames: list[tuple[Index, np.ndarray]] = []
+        self._latest = Value(self._array)
+
+    def put(self, index: Index, part: Value) -> None:
+        self._array[index] = (
+            jax.random.key_data(part.array) if self._dtype else part.array
+        )
+        self._latest = part
+        if part.blames is not None:
+            self._blames.append((index, part.blames))
+
+    def value(self) -> Value:
+        blames = None
+        if self._blames:
+            whole = np.full(self._shape, CLEAN)
+            for index, part in self._blames:
+                whole[index] = part
+            blames = compact(whole)
+        array = self._array if self._dtype is None else self._as_keys()
+        return Value(array, blames, self._latest.recipe, self._latest.from_gradient)
+
+    def _as_keys(self) -> jax.Array:
+        impl = jax.random.key_impl(jnp.zeros((), self._dtype))
+        return jax.random.wrap_key_data(self._array, impl=impl)

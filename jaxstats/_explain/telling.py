@@ -1,0 +1,107 @@
+"""From the facts to an `Explanation`."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from jaxstats._core.display import cell
+from jaxstats._core.explanation import Explanation
+from jaxstats._explain import blame, causes
+from jaxstats._explain.origin import Origin
+from jaxstats._explain.place import Line, Place
+from jaxstats._explain.replay import Argument, Constant
+
+Details = Iterator[tuple[str, str]]
+_CALLERS = 4
+_PHASES = {
+    "input": "first use",
+    "forward": "forward pass",
+    "backward": "backward pass",
+    "update": "update",
+}
+
+
+def at_line(
+    line: Line,
+    operation: str,
+    phase: str,
+    cause: causes.Cause,
+    details: Sequence[tuple[str, str]] = (),
+) -> Explanation:
+    return Explanation(
+        line.file, line.number, operation, phase, *cause, line.text, tuple(details)
+    )
+
+
+def _surroundings(place: Place) -> Details:
+    if callers := place.user_lines()[1 : 1 + _CALLERS]:
+        yield "Called from", ", ".join(map(str, callers))
+    if place.module_path:
+        yield "Scope", place.module_path
+    if visits := [x.visit for x in place.outwards() if x.visit]:
+        yield "On", ", in ".join(visits)
+
+
+def _values(origin: Origin) -> Details:
+    result, name = np.asarray(origin.event.result), origin.event.place.operation.name
+    count = np.count_nonzero(~np.isfinite(result))
+    yield (
+        "In",
+        f"{_PHASES[origin.phase]}, {count:,} of {result.size:,} {result.dtype} values",
+    )
+    if origin.operands:
+        operands = ", ".join(map(cell, origin.operands))
+    else:
+        sizes = [
+            np.abs(np.asarray(x.array)).max(initial=0).item()
+            for x in origin.event.operands
+            if blame.is_float(x.array)
+        ]
+        operands = ", ".join(f"values up to {cell(size)}" for size in sizes)
+    where = f" at index {list(origin.index)}" if origin.index else ""
+    yield "Values", f"{name}({operands}) = {cell(origin.value)}{where}"
+
+
+def _infinity(origin: Origin) -> Details:
+    if origin.source is None or blame.rank_of(origin.inherited) != blame.INNOCENT:
+        return
+    if isinstance(origin.source, Argument):
+        yield "Infinity", causes.of_argument(origin.source, origin.inherited).text
+    else:
+        for line in origin.source.place.user_lines()[:1]:
+            yield "Infinity", f"{line}  {line.text}"
+
+
+def of_source(source: Argument | Constant, blamed: int, entry: Line) -> Explanation:
+    """For a bad value that no operation made."""
+    if isinstance(source, Argument):
+        return at_line(entry, "", "input", causes.of_argument(source, blamed))
+    place = source.place
+    phase = (
+        "backward" if place.is_backward else "input" if source.array.ndim else "forward"
+    )
+    line = next(iter(place.user_lines()), entry)
+    name = place.operation.params.get("name", place.operation.name)
+    return at_line(
+        line,
+        name.strip("_"),
+        phase,
+        causes.of_constant(source, blamed),
+        list(_surroundings(place)),
+    )
+
+
+def of_origin(origin: Origin, entry: Line) -> Explanation:
+    """`entry` stands in where the function has no line of the user's."""
+    source, place = origin.source, origin.event.place
+    if (
+        isinstance(source, Constant)
+        and not source.array.ndim
+        and np.isnan(source.array)
+    ):
+        return of_source(source, origin.inherited, entry)
+    details = [*_values(origin), *_infinity(origin), *_surroundings(place)]
+    line = next(iter(place.user_lines()), entry)
+    return at_line(
+        line, origin.operation, origin.phase, causes.cause_of(origin), details
+    )
