@@ -4,7 +4,7 @@ import inspect
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -148,10 +148,10 @@ class Call:
         return run
 
     @staticmethod
-    def _is_in_first(path: KeyPath) -> bool:
+    def _is_in_first(path: KeyPath[Any]) -> bool:
         return path[:2] == (jax.tree_util.SequenceKey(0),) * 2
 
-    def _name(self, path: KeyPath) -> str:
+    def _name(self, path: KeyPath[Any]) -> str:
         kind, argument, *rest = path
         if kind.idx == 1:
             return argument.key + jax.tree_util.keystr(tuple(rest))
@@ -192,11 +192,8 @@ class Call:
         ]
         given = {id(x) for x in jax.tree.leaves(inputs)}
         result = self._fn(*args, **kwargs)
-        self.returns_scalar = (
-            is_measured(result)
-            and not jnp.iscomplexobj(result)
-            and np.shape(result) == ()
-        )  # type: ignore[arg-type]
+        is_real = is_measured(result) and not jnp.iscomplexobj(result)
+        self.returns_scalar = is_real and not getattr(result, "shape", ())
         named = dict(_named_leaves("result", result))
         named |= {
             path: x

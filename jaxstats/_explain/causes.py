@@ -1,6 +1,7 @@
 """The known ways in which a value goes bad, and what mends each."""
 
 import math
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -30,6 +31,13 @@ _GUARD_THE_OPERAND = (
 _FINITE_MASK = (
     "mask with a finite value such as jnp.finfo(x.dtype).min, not with an infinity."
 )
+_IN_WORDS = {
+    "convert_element_type": "a cast",
+    "dot_general": "a matrix product",
+    "mul": "a product",
+    "reduce_sum": "a sum",
+    "integer_pow": "a power",
+}
 _KEEP_INSIDE = "clip a little inside the range: jnp.clip(x, -1 + 1e-6, 1 - 1e-6)."
 
 
@@ -51,6 +59,13 @@ def of_constant(constant: Constant, blamed: int) -> Cause:
         return Cause("An array that the function closes over holds NaN.", _CLEAN_FIRST)
     return Cause(
         "This line gives a constant NaN, which is how a function marks an invalid case."
+    )
+
+
+def _subject(origin: Origin) -> str:
+    name = _IN_WORDS.get(origin.operation, origin.operation)
+    return (
+        f"The gradient of {name}" if origin.is_derivative else re.sub("^a ", "A ", name)
     )
 
 
@@ -90,17 +105,7 @@ def _overflow(origin: Origin) -> Cause | None:
         size = f"exp({cell(origin.operands[0])})"
     else:
         return None
-    what = (
-        f"The gradient of {origin.operation}"
-        if origin.is_derivative
-        else origin.operation
-    )
-    what = (
-        what.replace("convert_element_type", "A cast")
-        .replace("of A", "of a")
-        .replace("dot_general", "A matrix product")
-        .replace("of A", "of a")
-    )
+    what = _subject(origin)
     text = (
         f"{what} overflows: it reaches {size}, and {dtype} ends at "
         f"{cell(float(jnp.finfo(dtype).max))}."
@@ -281,10 +286,6 @@ _RULES: tuple[Callable[[Origin], Cause | None], ...] = (
 
 
 def cause_of(origin: Origin) -> Cause:
-    what = (
-        f"The gradient of {origin.operation}"
-        if origin.is_derivative
-        else origin.operation
-    )
-    unknown = Cause(f"{what} gives {cell(origin.value)} from finite values.")
+    value = cell(origin.value)
+    unknown = Cause(f"{_subject(origin)} gives {value} from finite values.")
     return next(filter(None, (rule(origin) for rule in _RULES)), unknown)

@@ -35,7 +35,7 @@ def gathered(leaf: object, like: jax.core.ShapedArray) -> Array:
             "Gather it first, with jax.experimental.multihost_utils.process_allgather."
         )
     if is_key(leaf):
-        bits = np.asarray(jax.random.key_data(leaf))
+        bits = jax.device_put(np.asarray(jax.random.key_data(leaf)))
         return jax.random.wrap_key_data(bits, impl=jax.random.key_impl(leaf))
     return np.asarray(leaf)
 

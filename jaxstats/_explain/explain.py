@@ -73,7 +73,7 @@ def _harm(
             else "what the guard measures"
         )
         return _Harm(replay.judged.blame, target, not replay.judged.is_loss)
-    harms = {}
+    harms: dict[int, _Harm] = {}
     for name, value in zip(call.results, outputs or (), strict=False):
         rank = blame.rank_of(value.worst)
         if rank == blame.FINITE or (rank != blame.NAN and value in inputs):

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable, Sequence
 
-import jax
 import numpy as np
 from jax import lax
 
@@ -140,9 +139,9 @@ def _moved(
     stand_ins, params = list(map(stand_in, operands)), operation.params
     if operation.name.startswith("scatter"):
         scatter = lax.scatter if operation.name == "scatter" else lax.scatter_min
-        moved: Sequence[jax.Array] = [
-            scatter(*stand_ins, params["dimension_numbers"], mode=params["mode"])
-        ]  # type: ignore[call-arg, misc]
+        into, indices, updates = stand_ins
+        dimensions, mode = params["dimension_numbers"], params["mode"]
+        moved = [scatter(into, indices, updates, dimensions, mode=mode)]
     else:
         filled = {"fill_value": len(palette) - 1} if operation.name == "gather" else {}
         moved = evaluate(operation, stand_ins, **filled)

@@ -39,7 +39,7 @@ class Origin:
     @functools.cached_property
     def _differentiated(self) -> str | None:
         operation = self.event.place.derivative_of()
-        return operation and operation.name
+        return operation.name if operation else None
 
     @property
     def is_derivative(self) -> bool:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from jaxstats._core import primitives
 from jaxstats._core.program import Frame, Operation, Program
-from jaxstats._optim.judged import jaxstats_judges
+from jaxstats._optim.judged import MARKER
 
 _LIBRARIES = (
     *("jax", "jaxlib", "jaxstats", "optax", "chex", "flax", "equinox", "haiku"),
@@ -30,9 +30,7 @@ PLUMBING = primitives.MOVES | primitives.IDENTITIES | {"convert_element_type"}
 
 
 def is_marker(operation: Operation) -> bool:
-    return (
-        operation.name == "jit" and operation.params["name"] == jaxstats_judges.__name__
-    )
+    return operation.name == "jit" and operation.params["name"] == MARKER
 
 
 def library_of(file: str) -> str | None:
@@ -120,15 +118,11 @@ class Place(NamedTuple):
         """The operation whose gradient this one helps to compute, if it does."""
         if not self.is_differentiated:
             return None
+        for place in self.outwards():  # A derivative may call a helper of its own.
+            if place.operation.name == "custom_jvp_call" and place._as_written():
+                return place._as_written()
         own, site = self.operation, _call_site(self.operation)
-        *_, top = self.outwards()
-        written = (
-            x
-            for x in top.program.walk()
-            if x.name not in PLUMBING | _LINEAR | primitives.CALLS
-            and _call_site(x) == site
-        )
-        first = next(written, None) if site else None
+        first = self._as_written()
         if self.is_backward:
             return first or own
         if first is None or first.name != own.name:
@@ -139,6 +133,13 @@ class Place(NamedTuple):
             x for x in earlier if (x.name, x.inputs[:1]) == (own.name, own.inputs[:1])
         )
         return next((x for x in twins if _call_site(x) == site), None)
+
+    def _as_written(self) -> Operation | None:
+        """The first operation from the same call that has a derivative to compute."""
+        site, (*_, top) = _call_site(self.operation), self.outwards()
+        passed_over = PLUMBING | _LINEAR | primitives.CALLS
+        others = (x for x in top.program.walk() if x.name not in passed_over)
+        return next((x for x in others if site and _call_site(x) == site), None)
 
     def _frames(self) -> list[Frame]:
         """A guard traces its optimizer apart, so those frames lack its caller."""

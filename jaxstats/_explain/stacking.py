@@ -43,4 +43,4 @@ class Assembly:
 
     def _as_keys(self) -> jax.Array:
         impl = jax.random.key_impl(jnp.zeros((), self._dtype))
-        return jax.random.wrap_key_data(self._array, impl=impl)
+        return jax.random.wrap_key_data(jnp.asarray(self._array), impl=impl)

@@ -6,6 +6,8 @@ import jax
 from jaxstats._core.checks import is_traced
 from jaxstats._core.leaves import is_measured
 
+MARKER = "jaxstats_judges"
+
 
 @jax.jit
 def jaxstats_judges(
