@@ -14,6 +14,8 @@ from jaxstats._host.manifest import strict
 
 SUITES = (
     "explain",
+    "health",
+    "diagnosis",
     "statistics",
     "guard",
     "compilation",

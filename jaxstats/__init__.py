@@ -1,7 +1,8 @@
 """Training telemetry for JAX."""
 
 from jaxstats import metrics, plot
-from jaxstats._analysis.diagnose import Finding, diagnose
+from jaxstats._analysis.diagnose import diagnose
+from jaxstats._analysis.finding import Finding
 from jaxstats._analysis.load import load
 from jaxstats._analysis.run import Run
 from jaxstats._core.count import Count
@@ -22,6 +23,7 @@ from jaxstats._host.scalars import scalars
 from jaxstats._host.wandb_writer import WandbWriter
 from jaxstats._optim.adopt import adopt
 from jaxstats._optim.guard import guard
+from jaxstats._optim.health import Health
 from jaxstats._optim.helpers import scale_loss, unless_skipped, value_and_grad
 from jaxstats._optim.incident import Incident
 from jaxstats._optim.recorder import FlightRecorder
@@ -41,6 +43,7 @@ __all__ = [
     "GradScaler",
     "GradScalerStats",
     "GradientStats",
+    "Health",
     "HistoryReport",
     "Incident",
     "MetricDefinition",

@@ -1,13 +1,17 @@
 """The `jaxstats` command."""
 
 import argparse
+import contextlib
 import dataclasses
 import json
 import pathlib
 import sys
+import time
 from collections.abc import Sequence
 
 from jaxstats._analysis.audit import audit
+from jaxstats._analysis.diagnose import each_guard
+from jaxstats._analysis.diagnosis import Diagnosis
 from jaxstats._analysis.load import is_part_of_a_log, load
 from jaxstats._analysis.report import page
 from jaxstats._analysis.run import Run, members
@@ -19,43 +23,46 @@ from jaxstats._core.history import NormHistory
 __all__ = ["main"]
 
 
-def _parser() -> argparse.ArgumentParser:
-    common = argparse.ArgumentParser(add_help=False)
-    common.add_argument(
-        "log",
-        help="a run directory, or a JSON (Lines), CSV, TSV, console or TensorBoard log",
-    )
-    common.add_argument(
-        "--key", help="the gradient norm's key (default: found by its name)"
-    )
-    common.add_argument("--clipped-key", help="the key of the norm after clipping")
-    common.add_argument("--loss-key", help="the key of the training loss")
-    common.add_argument(
-        "--step-key", help="the key of the step, in another trainer's log"
-    )
-    common.add_argument(
-        "--max-grad-norm", type=float, help="the cap that clipped norms must keep to"
-    )
-    common.add_argument(
-        "--spike-window",
-        type=int,
-        help="earlier norms to compare with (default: 16; adaptive: 48)",
-    )
-    common.add_argument(
-        "--spike-multiplier",
-        type=float,
-        help="times their median (default: 10; adaptive: 2.5)",
-    )
-    common.add_argument(
-        "--adaptive",
-        action="store_true",
-        help="let the threshold follow the run's own spread",
-    )
+_FOLLOW_SECONDS = 2.0
 
+
+def _log_flags() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(add_help=False)
+    add = parser.add_argument
+    add("log", help="a run directory, or a JSON, CSV, console or TensorBoard log")
+    add("--key", help="the gradient norm's key (default: found by its name)")
+    add("--loss-key", help="the key of the training loss")
+    add("--step-key", help="the key of the step, in another trainer's log")
+    add("--max-grad-norm", type=float, help="the cap that clipped norms must keep to")
+    return parser
+
+
+def _norm_flags() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(add_help=False, parents=[_log_flags()])
+    add = parser.add_argument
+    add("--clipped-key", help="the key of the norm after clipping")
+    add("--spike-window", type=int, help="norms to compare with (16; adaptive: 48)")
+    add("--spike-multiplier", type=float, help="times their median (10; adaptive: 2.5)")
+    add("--adaptive", action="store_true", help="let the threshold follow the spread")
+    return parser
+
+
+def _parser() -> argparse.ArgumentParser:
+    common = _norm_flags()
     parser = argparse.ArgumentParser(
         prog="jaxstats", description="Check and explain training logs."
     )
     commands = parser.add_subparsers(dest="command", required=True)
+    diagnose = commands.add_parser(
+        "diagnose",
+        parents=[_log_flags()],
+        help="say what is wrong with a run, and what to try",
+        epilog="Exits with 1 for a serious finding, 2 for unusable input, and else 0.",
+    )
+    diagnose.add_argument("--json", action="store_true", help="print one JSON object")
+    diagnose.add_argument(
+        "--follow", action="store_true", help="go on as the run grows, until it ends"
+    )
     exits = (
         "Exits with 0 if the invariants hold, 1 if one fails, and 2 for unusable input."
     )
@@ -97,6 +104,38 @@ def _history(args: argparse.Namespace) -> NormHistory | None:
     )
 
 
+def _diagnose(args: argparse.Namespace) -> int:
+    def diagnosed(run: Run) -> Diagnosis:
+        return Diagnosis(
+            run, each_guard(run, args.key, args.loss_key, args.max_grad_norm)
+        )
+
+    def show(diagnosis: Diagnosis) -> None:
+        indent = None if args.follow else 1  # Following prints one object on each line.
+        print(
+            json.dumps(diagnosis.as_json(), indent=indent)
+            if args.json
+            else diagnosis.as_text(),
+            flush=True,
+        )
+
+    show(diagnosis := diagnosed(load(args.log, step_key=args.step_key)))
+    seen = set(diagnosis.items())
+    with contextlib.suppress(KeyboardInterrupt):
+        while args.follow and diagnosis.run.status in ("running", None):
+            time.sleep(_FOLLOW_SECONDS)
+            diagnosis = diagnosed(diagnosis.run.refresh())
+            news = [text for key, text in diagnosis.items().items() if key not in seen]
+            seen |= diagnosis.items().keys()
+            if diagnosis.run.status not in ("running", None):
+                news.append(diagnosis.heading())
+            if news and args.json:
+                show(diagnosis)
+            elif news:
+                print("", *news, sep="\n", flush=True)
+    return int(diagnosis.is_serious)
+
+
 def _audit(args: argparse.Namespace, signals: dict[str, Signals]) -> int:
     audits = {label: audit(s) for label, s in signals.items()}
     failures = {
@@ -111,25 +150,8 @@ def _audit(args: argparse.Namespace, signals: dict[str, Signals]) -> int:
         print(json.dumps(results.get("", {"runs": results}), indent=1, allow_nan=False))
     else:
         for label, x in audits.items():
-            verdict = (
-                f"FAILED: {'; '.join(failures[label])}."
-                if failures[label]
-                else "OK: the invariants hold."
-            )
-            verdict += (
-                " The loss was not checked." if x.signals.loss_key is None else ""
-            )
-            verdict += (
-                " Mind the findings above."
-                if x.findings and not failures[label]
-                else ""
-            )
-            print(
-                printable(f"{args.log} {label}".strip()),
-                x.as_text(),
-                f"\n{verdict}",
-                sep="\n",
-            )
+            title = printable(f"{args.log} {label}".strip())
+            print(f"{title}\n{x.as_text()}\n\n{printable(x.verdict(failures[label]))}")
     return int(any(failures.values()))
 
 
@@ -151,6 +173,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if args.max_grad_norm is not None:
             check_number("--max-grad-norm", args.max_grad_norm)
+        if args.command == "diagnose":
+            return _diagnose(args)
         names = ("key", "clipped_key", "loss_key", "max_grad_norm")
         options = {name: getattr(args, name) for name in names}
         history, run = _history(args), load(args.log, step_key=args.step_key)

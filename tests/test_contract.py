@@ -39,6 +39,7 @@ def settings(made, update=lambda made, state, x: made.update(state, x)):
 TRACKER = transformation(js.track(clip=optax.clip(1.0), max_grad_norm=1.0, layers=True))
 EVERYTHING = {"max_grad_norm": 1.0, "scaler": js.GradScaler(4.0, growth_interval=2), "accumulate": 2, "layers": True}
 EVERYTHING |= {"history": js.NormHistory.adaptive(2), "on_spike": "clip", "watch": ("updates", "params")}
+EVERYTHING |= {"health": js.Health(2), "loss_history": js.NormHistory(2), "update_history": js.NormHistory(2)}
 METRICS = [kind(kind.__name__) for kind in (m.Mean, m.Sum, m.Last, m.Min, m.Max, m.Std, m.MovingAverage, m.Perplexity)]
 METRICS += [m.Accuracy(), m.Accuracy("top", 2), m.Precision(), m.Recall(), m.FBeta(average="macro", num_classes=2)]
 CASES = {

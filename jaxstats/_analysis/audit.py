@@ -5,13 +5,25 @@ from typing import Any
 
 import numpy as np
 
-from jaxstats._analysis.diagnose import Finding, findings_of
+from jaxstats._analysis.diagnose import findings_of
+from jaxstats._analysis.finding import Finding
 from jaxstats._analysis.run import listed
 from jaxstats._analysis.signals import Signals
 from jaxstats._core.display import cell, printable, text_table
 from jaxstats._core.history import analyze_history
 
 _SHOWN_SPIKES = 50
+_IN_WORDS = {
+    "num_steps": "Steps with a norm",
+    "num_non_finite": "Norms that are NaN or infinite",
+    "min": "Lowest norm",
+    "max": "Highest norm",
+    "mean": "Mean norm",
+    "num_spikes": "Spikes",
+    "all_non_negative": "Every norm is finite and at least 0",
+    "clipping_non_expansive": "Clipping never made a norm larger",
+    "max_exceeds_cap": "A clipped norm is above the cap",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,8 +65,8 @@ class Audit:
             notes.append("There is no step key, so rows are numbered from 1.")
         if s.loss_key is None:
             notes.append(
-                "The loss was not checked: no key has a usual name for it. --loss-key "
-                "names one."
+                "The loss was not checked: no readable key has a usual name. "
+                "--loss-key names one."
             )
         if s.is_thinned and s.own_key("history/num_steps"):
             notes.append(
@@ -83,17 +95,44 @@ class Audit:
         }
         if shown["num_steps"] == shown["num_non_finite"]:
             shown |= dict.fromkeys(("min", "max", "mean"), "no value")
-        return ["HistoryReport", ""], [list(item) for item in shown.items()]
+        words = {True: "yes", False: "no"}
+        rows = [
+            [_IN_WORDS[key], words[x] if isinstance(x, bool) else x]
+            for key, x in shown.items()
+        ]
+        return ["Gradient norms", ""], rows
 
     def spike_lines(self, limit: int = _SHOWN_SPIKES) -> list[str]:
+        """The highest ones, in the order of their steps."""
         s, spikes = self.signals, np.flatnonzero(self.signals.is_spike)
+        shown = np.sort(spikes[np.argsort(-s.norm[spikes], kind="stable")[:limit]])
         lines = [
             f"step {s.steps[i]}: norm {cell(s.norm[i])}, threshold "
             f"{cell(s.threshold[i])}"
-            for i in spikes[:limit]
+            for i in shown
         ]
-        return lines + [f"and {len(spikes) - limit} more, which audit --json lists"] * (
-            len(spikes) > limit
+        if len(spikes) > limit:
+            lines.append(
+                f"and {len(spikes) - limit} lower ones, which audit --json lists"
+            )
+        return lines
+
+    def verdict(self, failures: list[str]) -> str:
+        if failures:
+            return f"FAILED: {'; '.join(failures)}."
+        if serious := [x for x in self.findings if x.serious]:
+            return (
+                "The invariants hold, but this run has a serious problem. "
+                f"{serious[0].title}."
+            )
+        if gaps := self.signals.gaps:
+            return f"The invariants hold as far as there are values. {gaps[0]}"
+        unchecked = (
+            " The loss was not checked." if self.signals.loss_key is None else ""
+        )
+        return (
+            "OK: the invariants "
+            f"hold.{unchecked}{' Mind the findings above.' if self.findings else ''}"
         )
 
     def as_json(self) -> dict[str, Any]:
@@ -135,8 +174,8 @@ def _recorded_totals(s: Signals) -> dict[str, float]:
 def audit(s: Signals) -> Audit:
     if s.key is None:
         raise ValueError(
-            f"{s.run.source}: found no gradient norm. Name it with --key; the keys are "
-            f"{listed(s.run._columns)}."
+            f"{s.run.source}: found no gradient norm. jaxstats diagnose needs none. "
+            f"Else name it with --key; the keys are {listed(s.run._columns)}."
         )
     has_clipped = (
         np.isin(s.rows, s.run._column(s.clipped_key).rows)

@@ -1,360 +1,147 @@
-"""Plain findings about a run. docs/explaining.md gives each rule."""
+"""What looks wrong with a run, causes first, and what its log cannot tell."""
 
 import dataclasses
-import html
-import itertools
-import re
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
+from jaxstats._analysis.evidence import Evidence
+from jaxstats._analysis.finding import ENOUGH, Finding
+from jaxstats._analysis.rules import (
+    layers,
+    loss,
+    non_finite,
+    optimizer,
+    precision,
+    speed,
+    spikes,
+)
 from jaxstats._analysis.run import Run, members
-from jaxstats._analysis.signals import Signals
-from jaxstats._core.display import cell, printable
-from jaxstats._optim.state import STALL_STREAK, is_non_finite
+from jaxstats._analysis.signals import Signals, norm_keys
 
-_ENOUGH = 30  # Steps, before a trend counts.
-_BURST, _BURST_SPAN = 5, 50
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class Finding:
-    """One thing that looks wrong.
-
-    Attributes:
-      kind: a stable id, such as "dead_layer".
-      title, evidence, advice: sentences for the reader.
-      steps: the first and the last step concerned.
-    """
-
-    kind: str
-    title: str
-    steps: tuple[int, int]
-    evidence: str
-    advice: str
-
-    def _lines(self) -> list[str]:
-        first, last = self.steps
-        where = f"step {first}" if first == last else f"steps {first} to {last}"
-        return [
-            printable(line)
-            for line in (
-                f"{self.title} ({where})",
-                self.evidence,
-                f"Try: {self.advice}",
-            )
-        ]
-
-    def __repr__(self) -> str:
-        return "\n  ".join(self._lines())
-
-    def _repr_html_(self) -> str:
-        return "<p><b>{}</b><br>{}<br>{}</p>".format(*map(html.escape, self._lines()))
-
-
-Findings = Iterator[Finding]
+# A cause stands before what may be its symptoms.
+_RULES = (
+    layers.bad_init,
+    precision.never_scaled,
+    optimizer.learning_rate_high,
+    optimizer.broken_optimizer,
+    precision.underflow,
+    optimizer.eps_dominates,
+    precision.rounded_updates,
+    non_finite.non_finite,
+    non_finite.stalled,
+    loss.diverging_loss,
+    optimizer.diverging_parameters,
+    loss.not_learning,
+    loss.overfitting,
+    loss.loss_jump,
+    layers.layer_gradients,
+    spikes.spike_burst,
+    optimizer.always_clipped,
+    speed.idle_device,
+)
+_TOO_LITTLE = {"not_learning", "dead_layer", "vanishing_layer", "always_clipped"}
+_TOO_SMALL = _TOO_LITTLE | {"underflow", "eps_dominates", "rounded_updates"}
+_UNSTEADY = {"loss_jump", "spike_burst", "always_clipped"}
+# For each serious cause, the symptoms whose advice it makes wrong.
+_EXPLAINS = {
+    "bad_init": _TOO_SMALL | _UNSTEADY | {"learning_rate_high"},
+    "never_scaled": _TOO_SMALL,
+    "learning_rate_high": _TOO_SMALL | _UNSTEADY,
+    "broken_optimizer": _TOO_SMALL | _UNSTEADY,
+    "underflow": _TOO_SMALL,
+    "eps_dominates": _TOO_SMALL,
+    "rounded_updates": _TOO_LITTLE,
+    "scale_floor": _TOO_LITTLE,
+    "non_finite": _TOO_LITTLE,
+    "diverging_loss": _UNSTEADY | {"not_learning"},
+    "not_learning": {"always_clipped"},
+}
 
 
-def _span(steps: np.ndarray) -> tuple[int, int]:
-    return int(steps[0]), int(steps[-1])
-
-
-def _latest_finite(run: Run, key: str | None) -> tuple[np.ndarray, np.ndarray]:
-    """The finite values since the steps last went back, as in appended runs."""
-    if key is None:
-        return np.zeros(0), np.zeros(0)
-    steps, values = run.steps(key), run[key].astype(np.float64)
-    keep = np.isfinite(values) & (
-        np.arange(len(steps)) > np.flatnonzero(np.diff(steps) < 0).max(initial=-1)
-    )
-    return steps[keep], values[keep]
-
-
-def _non_finite(s: Signals) -> Findings:
-    bad, scale = ~np.isfinite(s.norm), s.at(s.scale_key)
-    stuck = np.flatnonzero(bad[1:] & bad[:-1] & (scale[1:] == scale[:-1]))
-    if len(stuck) >= STALL_STREAK - 1:
-        yield Finding(
-            "scale_floor",
-            "Stuck at the loss scale's floor",
-            _span(s.steps[[stuck[0], stuck[-1] + 1]]),
-            f"From step {s.steps[bad][0]} on, {bad.sum()} steps had non-finite "
-            f"gradients. The scale stayed at {cell(scale[stuck[-1]])}.",
-            "call jaxstats.explain(step, *arguments) on one such step, which names "
-            "the line.",
-        )
-        return
-    steps = s.steps[bad | is_non_finite(s.own("guard/outcome"))]
-    if s.loss_key:
-        steps = np.union1d(
-            steps, s.run.steps(s.loss_key)[~np.isfinite(s.run[s.loss_key])]
-        )
-    if len(steps):
-        evidence = (
-            "The gradient norm, the loss or the update was NaN or infinite on "
-            f"{len(steps)} step(s)."
-        )
-        advice = (
-            "call jaxstats.explain(step, *arguments) on the first such step, which "
-            "names the line."
-        )
-        yield Finding("non_finite", "Non-finite steps", _span(steps), evidence, advice)
-
-
-def _stalled(s: Signals) -> Findings:
-    if len(steps := s.steps[s.own("guard/stalled") == 1]):
-        evidence = (
-            "The guard skipped up to "
-            f"{np.nanmax(s.own('guard/consecutive_skips')):.0f} steps in a row."
-        )
-        advice = (
-            "stop when the guard reports a stall, and go back to an earlier checkpoint "
-            "with a lower learning rate."
-        )
-        yield Finding("stalled", "Training stalled", _span(steps), evidence, advice)
-
-
-def _never_scaled(s: Signals) -> Findings:
-    usable = np.isfinite(s.norm) & (s.norm > 0) & (s.own("guard/loss_scale") > 0)
-    steps, norm, scale = (
-        s.steps[usable],
-        s.norm[usable],
-        s.own("guard/loss_scale")[usable],
-    )
-    if len(steps) < 10:
-        return
-    losses = np.abs(_latest_finite(s.run, s.loss_key)[1][:50])
-    size, early_scale, loss = (
-        np.median(norm[:50]),
-        np.median(scale[:50]),
-        np.median(losses) if len(losses) else 1.0,
-    )
-    tiny = (
-        early_scale >= 128 and size < 2e-3 * loss and size * early_scale > 1e-2 * loss
-    )
-    # When the scale moves, the norm of gradients that were never scaled moves the other
-    # way.
-    changes = [
-        i for i in np.flatnonzero(np.diff(scale))[:100] + 1 if 4 <= i <= len(norm) - 4
-    ]
-    slopes = [
-        np.log(np.median(norm[i : i + 4]) / np.median(norm[i - 4 : i]))
-        / np.log(scale[i] / scale[i - 1])
-        for i in changes
-    ]
-    if tiny or (len(slopes) >= 4 and np.mean(np.abs(np.add(slopes, 1)) < 0.3) >= 0.75):
-        yield Finding(
-            "never_scaled",
-            "The gradients look as if the loss was never scaled",
-            _span(steps),
-            f"The norm starts near {cell(size)} at a scale of {cell(early_scale)}"
-            + (
-                f"; times the scale it would be {cell(size * early_scale)}."
-                if tiny
-                else ", and moves against it."
-            ),
-            "take gradients with jaxstats.value_and_grad(loss_fn, opt_state), and do "
-            "not unscale them yourself.",
-        )
-
-
-def _always_clipped(s: Signals) -> Findings:
-    limit = np.where(np.isnan(s.cap), s.clipped * (1 + 1e-5), s.cap)
-    known = np.isfinite(s.norm) & ~np.isnan(limit)
-    if (
-        known.sum() >= _ENOUGH
-        and (share := np.mean(s.norm[known] > limit[known])) >= 0.95
-    ):
-        yield Finding(
-            "always_clipped",
-            "Nearly every step is clipped",
-            _span(s.steps[known]),
-            f"{share:.0%} of the norms were clipped; their median is "
-            f"{cell(np.median(s.norm[known]))} against a cap of "
-            f"{cell(np.median(limit[known]))}.",
-            "raise max_grad_norm above the usual norm, unless you mean to normalise "
-            "every gradient.",
-        )
-
-
-def _layers(s: Signals) -> Findings:
-    usable = np.isfinite(s.norm) & (s.norm > 0)
-    if usable.sum() < _ENOUGH:
-        return
-    steps, whole, part = s.steps[usable], s.norm[usable], max(10, usable.sum() // 10)
-    whole_size, whole_early, whole_late = (
-        s.own("grads/num_parameters")[usable][-1],
-        *_ends(whole, part),
-    )
-    found: dict[str, list[tuple[str, int, str]]] = {
-        "dead": [],
-        "vanishing": [],
-        "exploding": [],
-    }
-    for name, key in s.layers().items():
-        norm, size = (
-            s.at(key)[usable],
-            s.at(key.removesuffix("global_norm") + "num_parameters")[usable][-1],
-        )
-        if not size > 0:  # Frozen by the guard's mask.
-            continue
-        (early, late), silent_from = (
-            _ends(norm, part),
-            np.flatnonzero(norm).max(initial=-1) + 1,
-        )
-        relative = late / whole_late * np.sqrt(whole_size / size)
-        if len(norm) - silent_from >= max(20, part):
-            found["dead"].append((name, silent_from, "exactly 0"))
-        # A bias before a normalisation or a softmax has no gradient by construction.
-        elif 0 < relative < 1e-4 and not re.search(
-            r"(^|[/_])(b|bias)(\[\d+\])?$", name
-        ):
-            found["vanishing"].append(
-                (name, -part, f"{cell(relative)} of the model's size per element")
-            )
-        elif (
-            late > 100 * early > 0
-            and late > 0.3 * whole_late
-            and whole_late > 10 * whole_early
-        ):
-            found["exploding"].append(
-                (
-                    name,
-                    int(np.argmax(norm > 10 * early)),
-                    f"from {cell(early)} to {cell(late)}",
-                )
-            )
-    advice = {
-        "dead": "look for dead units, a stop_gradient or an unused parameter; "
-        "mask what is frozen on purpose.",
-        "vanishing": "check the initialisation and saturating activations; "
-        "add normalisation or a residual path.",
-        "exploding": "lower the learning rate, "
-        "or add normalisation or weight decay there.",
-    }
-    for kind, layers in found.items():
-        if layers:
-            named = "; ".join(f"{name}: {detail}" for name, _, detail in layers[:5])
-            evidence = f"Gradients of {named}" + (
-                f"; and {len(layers) - 5} more." if len(layers) > 5 else "."
-            )
-            first = min(steps[start] for _, start, _ in layers)
-            yield Finding(
-                f"{kind}_layer",
-                f"{kind.capitalize()} layer",
-                (int(first), int(steps[-1])),
-                evidence,
-                advice[kind],
-            )
-
-
-def _ends(values: np.ndarray, part: int) -> tuple[Any, Any]:
-    return np.median(values[:part]), np.median(values[-part:])
-
-
-def _diverging(s: Signals) -> Findings:
-    advice = (
-        "lower the learning rate or lengthen its warm-up, and go back to a checkpoint "
-        "from before the rise."
-    )
-    steps, loss = _latest_finite(s.run, s.loss_key)
-    if len(loss) >= _ENOUGH:
-        blocks = np.array_split(np.arange(len(loss)), min(20, len(loss) // 6))
-        levels = np.array([np.median(loss[block]) for block in blocks])
-        best = int(np.argmin(levels))
-        rise, noise = (
-            levels[-1] - levels[best],
-            np.median(np.abs(np.diff(loss[blocks[best]]))),
-        )
-        # A loss that starts at 0 or goes below it, as a policy's does, has no level to
-        # rise from.
-        if loss[0] > 0 and levels[best] > 0 and rise > max(0.5 * levels[0], 6 * noise):
-            evidence = (
-                f"The median loss rose from {cell(levels[best])} to {cell(levels[-1])}."
-            )
-            yield Finding(
-                "diverging_loss",
-                "The loss is diverging",
-                _span(steps[blocks[best][-1] :]),
-                evidence,
-                advice,
-            )
-    steps, norm = _latest_finite(s.run, s.own_key("guard/param_norm"))
-    # Steady growth from 0 makes a norm 4 times larger over the last three quarters.
-    if len(norm) >= _ENOUGH and norm[-1] > 10 * norm[(start := len(norm) // 4)] > 0:
-        evidence = f"It grew from {cell(norm[start])} to {cell(norm[-1])}."
-        title, advice = (
-            "The parameter norm is diverging",
-            f"add weight decay, or {advice}",
-        )
-        yield Finding(
-            "diverging_parameters", title, _span(steps[start:]), evidence, advice
-        )
-
-
-def _bursts(s: Signals) -> Findings:
-    spikes = np.flatnonzero(s.is_spike)
-    gaps = (
-        s.steps[spikes[_BURST - 1 :]]
-        - s.steps[spikes[: max(len(spikes) - _BURST + 1, 0)]]
-    )
-    # Others log every n-th step.
-    pace = np.median(np.diff(s.steps)) if s.prefix is None and len(gaps) else 1
-    starts = np.flatnonzero((gaps >= 0) & (gaps < _BURST_SPAN * max(pace, 1)))
-    if len(starts):
-        inside = spikes[np.unique(starts[:, None] + np.arange(_BURST))]
-        yield Finding(
-            "spike_burst",
-            "Spikes come in bursts",
-            _span(s.steps[inside]),
-            f"{len(inside)} spikes came {_BURST} or more at a time; the highest norm "
-            f"was {cell(s.norm[inside].max())}.",
-            "inspect the batches of those steps, and lower the learning rate if they "
-            "are ordinary.",
-        )
-
-
-def _idle(s: Signals) -> Findings:
-    prefix = next(
-        (
-            key.removesuffix("device/mean_ms")
-            for key in s.run
-            if key.endswith("device/mean_ms")
-        ),
-        "",
-    )
-    keys = [
-        prefix + key
-        for key in ("device/count", "device/mean_ms", "time/wall_ms_per_step")
-    ]
-    if all(key in s.run for key in keys):
-        count, device, wall = (s.run[key][-1] for key in keys)
-        if count >= 20 and count * wall > 500 and device < 0.5 * wall:
-            yield Finding(
-                "idle_device",
-                "The device is idle much of the time",
-                _span(s.run.steps(keys[0])),
-                f"A step takes {cell(wall)} ms, of which the device works "
-                f"{cell(device)} ms ({device / wall:.0%}).",
-                "prefetch batches, scan several steps in one call, and do not fetch "
-                "values on every step.",
-            )
-
-
-def findings_of(s: Signals) -> list[Finding]:
-    rules = (
-        _stalled,
-        _non_finite,
-        _never_scaled,
-        _always_clipped,
-        _layers,
-        _diverging,
-        _bursts,
-        _idle,
-    )
+def findings_of(signals: Signals) -> list[Finding]:
+    found, explained = [], set[str]()
     with np.errstate(all="ignore"):
-        return list(itertools.chain.from_iterable(rule(s) for rule in rules))
+        evidence = Evidence(signals)
+        for finding in (x for rule in _RULES for x in rule(evidence)):
+            if finding.kind not in explained:
+                found.append(finding)
+                explained |= (
+                    _EXPLAINS.get(finding.kind, set()) if finding.serious else set()
+                )
+    return sorted(found, key=lambda finding: not finding.serious)
+
+
+def unchecked(signals: Signals) -> Iterator[str]:
+    """What the log has no data for, and how to get it."""
+    evidence = Evidence(signals)
+    yield from signals.gaps
+    if signals.loss_key is None:
+        yield "the loss: log it as numbers under 'loss', or name it with --loss-key"
+    elif len(evidence.loss) < ENOUGH:
+        yield f"the course of the loss: that takes {ENOUGH} finite values"
+    if (
+        evidence.evaluation_key is None
+        or len(signals.run.steps(evidence.evaluation_key)) < 4
+    ):
+        yield "overfitting: log 'valid/loss' at least 4 times"
+    if signals.key is None:
+        yield (
+            "the gradients: log jaxstats.telemetry(opt_state), or name their norm with "
+            "--key"
+        )
+    if not evidence.health:
+        what = (
+            "learning rate, initialisation, underflow, rounding and the optimizer's "
+            "state"
+        )
+        yield (
+            f"{what if signals.layers() else f'single layers, {what}'}: use guard(..., "
+            "health=True)"
+        )
+    elif not np.isfinite(evidence.health["eps_share"]).any():
+        yield "the optimizer's epsilon: it has no second moment that jaxstats knows"
+
+
+def each_guard(
+    run: Run,
+    key: str | None = None,
+    loss_key: str | None = None,
+    max_grad_norm: float | None = None,
+) -> dict[str, Signals]:
+    """The signals of each vmapped run and each guard, under a label."""
+    found = {}
+    for label, member in members(run).items():
+        keys = [key] if key else norm_keys(member)
+        for own in keys or [None]:
+            name = (
+                own.removesuffix("grads/global_norm").rstrip("/")
+                if own and len(keys) > 1
+                else ""
+            )
+            signals = Signals(
+                member,
+                key=own if key or len(keys) > 1 else None,
+                loss_key=loss_key,
+                max_grad_norm=max_grad_norm,
+            )
+            found[" ".join(filter(None, (label, name)))] = signals
+    return found
+
+
+def findings_of_all(guards: dict[str, Signals]) -> list[Finding]:
+    """What several guards of one run find in the loss that they share is said once."""
+    found: dict[tuple[int, Finding], list[str]] = {}
+    for label, signals in guards.items():
+        for finding in findings_of(signals):
+            found.setdefault((id(signals.run), finding), []).append(label)
+    titled = [
+        dataclasses.replace(x, title=f"{names}: {x.title}")
+        if (names := ", ".join(filter(None, labels)))
+        else x
+        for (_, x), labels in found.items()
+    ]
+    return sorted(titled, key=lambda finding: not finding.serious)
 
 
 def diagnose(
@@ -364,19 +151,15 @@ def diagnose(
     max_grad_norm: float | None = None,
     loss_key: str | None = None,
 ) -> list[Finding]:
-    """Lists what looks wrong with a run, as far as its log can tell.
+    """Lists what looks wrong with a run: the serious first, causes before symptoms.
+
+    [] means that nothing in the log looks wrong. The command `jaxstats diagnose` also
+    says what the log has no data for.
 
     Args:
-      run: from `load`. The findings of vmapped runs have the run in their title.
+      run: from `load`. Findings of vmapped runs or several guards say which in their
+        title.
       key, loss_key: the keys of the gradient norm and the loss, if names do not tell.
       max_grad_norm: the cap, for a log that does not hold it.
     """
-    return [
-        dataclasses.replace(finding, title=f"{label}: {finding.title}")
-        if label
-        else finding
-        for label, member in members(run).items()
-        for finding in findings_of(
-            Signals(member, key=key, max_grad_norm=max_grad_norm, loss_key=loss_key)
-        )
-    ]
+    return findings_of_all(each_guard(run, key, loss_key, max_grad_norm))

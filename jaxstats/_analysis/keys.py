@@ -22,6 +22,7 @@ _PATTERNS = {
     "norm": [rf"{_BEFORE}_{_NORM}|{_NORM}_{_BEFORE}|grads?_{_BEFORE}_norm", _NORM],
     "clipped": [rf"{_AFTER}_({_NORM}|norm)|{_NORM}_{_AFTER}|grads?_{_AFTER}_norm"],
     "loss": [r"(last_|losses_)?loss(_train)?", r"(lm|ce|reduced_train|avg|mean)_loss"],
+    "rate": [r"lr|learning_?rate"],
     "scale": [r"(loss|grad|amp)_scale"],
     "step": [
         r"global_?step(_max_steps)?",
@@ -92,6 +93,18 @@ def after_clipping(keys: Iterable[str], norm_key: str) -> list[str]:
         return []
     plain = re.sub(rf"_{_BEFORE}", "", f"_{_words(norm_key)}")[1:]
     return [key for key in keys if key != norm_key and _words(key) == plain]
+
+
+def evaluation_losses(keys: Iterable[str]) -> list[str]:
+    pattern = r"(eval(uation)?|val(id(ation)?)?|test|dev)"
+    return [
+        key
+        for key in keys
+        if len(key) < 500
+        and re.fullmatch(
+            rf"{pattern}_((lm|avg|mean)_)?loss(_epoch)?|loss_{pattern}", _words(key)
+        )
+    ]
 
 
 def has_role(key: str) -> bool:

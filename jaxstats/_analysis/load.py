@@ -53,6 +53,7 @@ def _as_run(table: Table) -> Run:
     if step_key is not None:
         steps = steps_of(table, step_key, columns[step_key], places)
     note_going_back(table, steps[training], places[training])
+    table.notes += [x.fault for key, x in columns.items() if x.fault and has_role(key)]
     definitions = {key: define(key, {}) for key in columns}
     return Run(
         table.source,

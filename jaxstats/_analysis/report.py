@@ -8,7 +8,8 @@ from typing import Any
 
 from jaxstats._analysis import figures
 from jaxstats._analysis.audit import Audit, audit
-from jaxstats._analysis.diagnose import findings_of
+from jaxstats._analysis.diagnose import findings_of, unchecked
+from jaxstats._analysis.diagnosis import verdict_of
 from jaxstats._analysis.run import Run
 from jaxstats._analysis.signals import Signals
 from jaxstats._core.display import html_table, printable
@@ -98,11 +99,10 @@ def _section(label: str, s: Signals) -> Iterator[str]:
     findings = checked.findings if checked else findings_of(s)
     yield f"<h1>{_text(label)}</h1>" if label else ""
     found = "".join(finding._repr_html_() for finding in findings)
-    unchecked = "" if s.loss_key else " The loss was not checked; --loss-key names it."
-    clean = f"<p>Nothing looks wrong.{unchecked}</p>"
-    yield "<h2>Findings</h2>" + (
-        f'<div class="findings">{found}</div>' if found else clean
-    )
+    yield f"<h2>Findings</h2><p><b>{_text(verdict_of(findings, [s]))}</b></p>"
+    yield f'<div class="findings">{found}</div>'
+    if missing := list(unchecked(s)):
+        yield f"<p>Not checked:</p>{_items(missing)}"
     if checked:
         yield f"<h2>Incidents</h2>{_incidents(s) or '<p>None.</p>'}"
         yield f"<h2>Spikes</h2>{_items(checked.spike_lines(_SHOWN)) or '<p>None.</p>'}"
@@ -129,5 +129,7 @@ def page(run: Run, signals: dict[str, Signals]) -> str:
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         '<meta http-equiv="Content-Security-Policy" '
         "content=\"default-src 'none'; img-src data:; style-src "
-        f"'unsafe-inline'\"><title>{_text(run.source)}</title><style>{_STYLE}</style></head>\n<body><h1>{_text(run._title())}</h1>\n{body}\n</body></html>\n"
+        f"'unsafe-inline'\"><title>{_text(run.source)}</title>"
+        f"<style>{_STYLE}</style></head>\n"
+        f"<body><h1>{_text(run._title())}</h1>\n{body}\n</body></html>\n"
     )

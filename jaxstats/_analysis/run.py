@@ -162,6 +162,8 @@ class Run(Mapping[str, np.ndarray]):
         }
         for key in list(self)[1:]:
             rows, values = self._columns[key].rows, self[key]
+            if values.ndim > len(self.axes) + 1:  # A histogram fits no cell.
+                continue
             if len(rows) == len(self._steps):
                 frame[key] = values.ravel()
             else:

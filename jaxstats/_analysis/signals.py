@@ -38,6 +38,16 @@ def _choose(
     return found[0] if found else None
 
 
+def norm_keys(run: Run) -> list[str]:
+    """The norm of each guard or, in another trainer's log, each that fits best."""
+    own = [key for key in run if key.endswith(_OWN_NORM) and not split_layer_key(key)]
+    if own:
+        return own
+    found = candidates(run, "norm")
+    # Copies of one series count once.
+    return list({run[key].tobytes(): key for key in reversed(found)}.values())[::-1]
+
+
 class Signals:
     """The judged steps of one run, without routine overflows and accumulating calls.
 
@@ -87,11 +97,16 @@ class Signals:
         if self.key and not self.clipped_key:
             self.clipped_key = next(iter(after_clipping(keys, self.key)), None)
         self.scale_key = next(
-            iter(candidates([name for name in keys if name in run], "scale")), None
+            iter(
+                candidates(
+                    [x for x in keys if x in run and "health/" not in x], "scale"
+                )
+            ),
+            None,
         )
-        self.loss_key = max(
-            candidates(run, "loss"), key=lambda name: len(run.steps(name)), default=None
-        )
+        own = [key for key in run if self.prefix and key.startswith(self.prefix)]
+        losses = candidates(own, "loss") or candidates(run, "loss")
+        self.loss_key = max(losses, key=lambda name: len(run.steps(name)), default=None)
         if loss_key is not None:
             self.loss_key = named(run.source, run._columns, loss_key, "--loss-key")
 
@@ -126,6 +141,20 @@ class Signals:
         else:
             self.threshold = np.where(recorded > 0, recorded, np.nan)
         self.is_spike = np.isfinite(self.norm) & (self.norm > self.threshold)
+
+    @property
+    def gaps(self) -> list[str]:
+        """Says where the norm or the loss ends, if training rows go on without it."""
+        found, last = [], self.run["step"][-1:]
+        for key in filter(None, (self.key, self.loss_key)):
+            steps = self.run.steps(key) if key in self.run else last[:0]
+            pace = np.diff(steps).max(initial=1)
+            if len(steps) and self.prefix is None and last[0] - steps[-1] > pace:
+                found.append(
+                    f"{key!r} has no value after step {steps[-1]}, though the log goes "
+                    f"on to {last[0]}. Some writers save a NaN as a gap."
+                )
+        return found
 
     def at(self, key: str | None) -> np.ndarray:
         """The values of `key` on the judged steps, in float64; NaN for a gap."""

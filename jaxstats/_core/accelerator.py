@@ -33,7 +33,7 @@ class _Partials(NamedTuple):
     flaws: list[jax.Array]  # If there is only one, its high half counts the NaNs.
 
 
-def _first_axes(x: jax.Array, rows: int) -> tuple[int, ...]:
+def first_axes(x: jax.Array, rows: int) -> tuple[int, ...]:
     """The run of axes to reduce first; all but that of the rows if none fits."""
     axes = tuple(range(rows > 1, x.ndim))
     lengths = range(1, len(axes) + 1)
@@ -50,7 +50,7 @@ def _first_axes(x: jax.Array, rows: int) -> tuple[int, ...]:
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _start(x: jax.Array, rows: int, dtype: DTypeLike) -> _Partials:
-    x, axes = kernels.as_real(x, dtype), _first_axes(x, rows)
+    x, axes = kernels.as_real(x, dtype), first_axes(x, rows)
     finite = jnp.isfinite(x)
     flaws = [jnp.isinf(x).astype(jnp.uint32), jnp.isnan(x).astype(jnp.uint32)]
     if math.prod(x.shape[i] for i in axes) <= _MAX_WIDTH:
@@ -137,7 +137,7 @@ def _squares(x: jax.Array) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=1)
 def _start_squares(x: jax.Array, rows: int) -> jax.Array:
-    return lax.optimization_barrier(_squares(x).sum(_first_axes(x, rows)))
+    return lax.optimization_barrier(_squares(x).sum(first_axes(x, rows)))
 
 
 def sum_of_squares(arrays: Sequence[jax.Array]) -> jax.Array:

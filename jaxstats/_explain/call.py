@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -9,7 +10,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import KeyPath
+import optax
+from jax.tree_util import DictKey, KeyPath, SequenceKey
 
 from jaxstats._core.leaves import is_measured, is_variable
 from jaxstats._core.program import Program, own_copy
@@ -21,7 +23,14 @@ from jaxstats._optim.state import GuardState, Outcome, TrackState, is_non_finite
 from jaxstats._optim.telemetry import Telemetry, read_telemetry
 
 Inputs = tuple[Sequence[object], Mapping[str, object]]
-_RECORDS = (Telemetry, RecorderState, TrainingSnapshot, GuardState, TrackState)
+_RECORDS = (
+    Telemetry,
+    RecorderState,
+    TrainingSnapshot,
+    GuardState,
+    TrackState,
+    optax.ApplyIfFiniteState,
+)
 
 
 def _is_array(leaf: object) -> bool:
@@ -37,12 +46,25 @@ def _named_leaves(name: str, tree: object) -> Iterator[tuple[str, object]]:
     for path, node in jax.tree.leaves_with_path(
         tree, is_leaf=lambda x: isinstance(x, _RECORDS)
     ):
-        if isinstance(node, (GuardState, TrackState)):
-            yield from _named_leaves(
-                f"{name}{jax.tree_util.keystr(path)}.inner_state", node.inner_state
-            )
+        own = name + jax.tree_util.keystr(path)
+        if isinstance(node, optax.ApplyIfFiniteState):  # It hides what it skips, too.
+            yield "what apply_if_finite skips", jnp.where(node.last_finite, 0, jnp.nan)
+        if isinstance(node, (GuardState, TrackState, optax.ApplyIfFiniteState)):
+            yield from _named_leaves(f"{own}.inner_state", node.inner_state)
         elif is_measured(node) and not isinstance(node, jax.Ref):
-            yield name + jax.tree_util.keystr(path), node
+            yield own, node
+
+
+def _loss_in(result: object) -> jax.Array | None:
+    """A single real number, alone or before an auxiliary result."""
+    loss = result[0] if type(result) is tuple and len(result) == 2 else result
+    if (
+        not is_measured(loss)
+        or jnp.iscomplexobj(loss)
+        or math.prod(getattr(loss, "shape", ())) != 1
+    ):
+        return None
+    return jnp.asarray(loss).reshape(())
 
 
 def _has_skipped(tree: object) -> jax.Array:
@@ -67,6 +89,13 @@ def _has_only_applied(tree: object, earlier_skips: Sequence[jax.Array]) -> jax.A
     return is_known
 
 
+def _first_argument(inputs: Inputs) -> KeyPath[Any]:
+    args, kwargs = inputs
+    if args or not kwargs:
+        return SequenceKey(0), SequenceKey(0)
+    return SequenceKey(1), DictKey(next(iter(kwargs)))
+
+
 class Outcomes(NamedTuple):
     """What became of a run of the program."""
 
@@ -82,7 +111,8 @@ class Call:
       arrays, paths: the arrays among the arguments. All other leaves stay as they are.
       results: the name of each float that it returns or changes in place. The program
         gives these, and then the two flags of `Outcomes`.
-      returns_scalar: whether the function returns a single float.
+      returns_loss: whether the function returns a single float, or a pair with one
+        first.
       lacks_callbacks: whether the results of a callback are missing from the program.
     """
 
@@ -103,10 +133,11 @@ class Call:
             for rest, leaf in jax.tree.leaves_with_path(node)
         ]
         self._leaves = [leaf for _, leaf in leaves]
+        first = _first_argument(inputs)
         in_first = [
             i
             for i, (path, x) in enumerate(leaves)
-            if self._is_in_first(path) and is_measured(x)
+            if path[:2] == first and is_measured(x)
         ]
         # Beside arrays, Python's floats are settings.
         self._varied = [i for i in in_first if _is_array(self._leaves[i])] or in_first
@@ -118,9 +149,15 @@ class Call:
         self._paths = [self._name(path) for path, _ in leaves]
         self.arrays = [self._leaves[i] for i in self._traced]
         self.paths = [self._paths[i] for i in self._traced]
+        for path, x in zip(self.paths, self.arrays, strict=True):
+            if isinstance(x, jax.Array) and x.is_deleted():
+                raise ValueError(
+                    f"{path} has been donated. Pass a copy from before the step or, if "
+                    "a guard skipped it, the state that it returned."
+                )
 
         self.results: list[str] = []
-        self.returns_scalar = False
+        self.returns_loss = False
         traced = Program.trace(self._run, *self.arrays)
         self.lacks_callbacks = any(
             x.name == "io_callback" and x.outputs for x in traced.walk()
@@ -128,8 +165,12 @@ class Call:
         self.program = traced.without_callbacks()
 
     @property
-    def has_gradient(self) -> bool:
-        return self.returns_scalar and bool(self._varied)
+    def is_loss(self) -> bool:
+        """A function that takes gradients itself, and returns a pair, is a step."""
+        is_step = len(self.results) > 1 and any(
+            "transpose(" in x.scope for x in self.program.walk()
+        )
+        return self.returns_loss and not is_step
 
     def start_compiling(self) -> Callable[[], Outcomes]:
         """Compiles in the background. The result runs the program as a whole."""
@@ -146,10 +187,6 @@ class Call:
             return Outcomes(is_bad, bool(has_skipped), bool(has_only_applied))
 
         return run
-
-    @staticmethod
-    def _is_in_first(path: KeyPath[Any]) -> bool:
-        return path[:2] == (jax.tree_util.SequenceKey(0),) * 2
 
     def _name(self, path: KeyPath[Any]) -> str:
         kind, argument, *rest = path
@@ -192,8 +229,7 @@ class Call:
         ]
         given = {id(x) for x in jax.tree.leaves(inputs)}
         result = self._fn(*args, **kwargs)
-        is_real = is_measured(result) and not jnp.iscomplexobj(result)
-        self.returns_scalar = is_real and not getattr(result, "shape", ())
+        self.returns_loss = _loss_in(result) is not None
         named = dict(_named_leaves("result", result))
         named |= {
             path: x
@@ -220,8 +256,10 @@ class Call:
     def _run_backward(self, traced: dict[int, jax.Array]) -> list[jax.Array]:
         def loss(varied: dict[int, jax.Array]) -> object:
             args, kwargs = self._inputs(traced | varied)
-            return self._fn(*args, **kwargs)
+            return _loss_in(self._fn(*args, **kwargs))
 
+        if not self._varied:
+            raise ValueError("The first argument holds no floats.")
         grads = jax.grad(loss)({i: traced[i] for i in self._varied})
         self.results = [f"the gradient for {self._paths[i]}" for i in grads]
         return [*grads.values(), jnp.array(False), jnp.array(False)]

@@ -38,7 +38,16 @@ _IN_WORDS = {
     "reduce_sum": "a sum",
     "integer_pow": "a power",
 }
-_KEEP_INSIDE = "clip a little inside the range: jnp.clip(x, -1 + 1e-6, 1 - 1e-6)."
+
+
+def _tiny(origin: Origin) -> str:
+    """A small constant that the origin's type can hold, and divide by."""
+    return "1e-4" if origin.dtype == np.float16 else "1e-12"
+
+
+def _keep_inside(origin: Origin) -> str:
+    margin = "1e-2" if origin.dtype.itemsize < 4 else "1e-6"
+    return f"clip a little inside the range: jnp.clip(x, -1 + {margin}, 1 - {margin})."
 
 
 def of_argument(argument: Argument, blamed: int) -> Cause:
@@ -53,12 +62,18 @@ def of_argument(argument: Argument, blamed: int) -> Cause:
 
 
 def of_constant(constant: Constant, blamed: int) -> Cause:
+    function = constant.place.library_function
     if blame.rank_of(blamed) != blame.NAN:
-        return Cause("A constant infinity, such as a mask's, reaches the result.")
+        made_by = f"that {function} gives" if function else "on this line"
+        return Cause(
+            f"A constant infinity {made_by}, as for a masked, empty or impossible "
+            "case, reaches the result."
+        )
     if constant.array.ndim:
         return Cause("An array that the function closes over holds NaN.", _CLEAN_FIRST)
     return Cause(
-        "This line gives a constant NaN, which is how a function marks an invalid case."
+        f"{function or 'This line'} gives a constant NaN, which marks an invalid case, "
+        "such as too few values."
     )
 
 
@@ -75,7 +90,7 @@ def _bad_source(origin: Origin) -> Cause | None:
     if blame.rank_of(origin.inherited) != blame.INNOCENT:
         describe = of_argument if isinstance(origin.source, Argument) else of_constant
         return describe(origin.source, origin.inherited)  # type: ignore[arg-type]
-    if origin.event.place.operation.name in ("mul", "dot_general"):
+    if origin.event.place.operation.name == "mul":
         return Cause(
             "An infinity, such as a masked logit, is multiplied by 0, which gives NaN.",
             "leave those terms out, as optax.safe_softmax_cross_entropy does, or "
@@ -89,7 +104,7 @@ def _bad_source(origin: Origin) -> Cause | None:
             _FINITE_MASK,
         )
     return Cause(
-        f"{origin.operation} makes a NaN of a constant infinity, such as a mask's."
+        f"{_subject(origin)} makes a NaN of the constant infinity named below."
     )
 
 
@@ -150,7 +165,8 @@ def _hidden_branch(origin: Origin) -> Cause | None:
         "rsqrt",
         "atanh",
     )
-    if not origin.is_hidden and not (was_discarded and origin.exact_size is None):
+    is_hidden = origin.is_hidden and not origin.is_derivative
+    if not is_hidden and not (was_discarded and origin.exact_size is None):
         return None
     return Cause(
         f"{origin.operation} is not finite here. Its value is then discarded, as by a "
@@ -164,7 +180,9 @@ def _singular_gradient(origin: Origin) -> Cause | None:
     if not origin.is_derivative:
         return None
     if name in ("sqrt", "pow", "cbrt") and 0 in origin.operands:
-        remedy = "add a small constant to the operand, as in jnp.sqrt(x + 1e-12)."
+        remedy = (
+            f"add a small constant to the operand, as in jnp.sqrt(x + {_tiny(origin)})."
+        )
         if origin.is_in_optimizer:
             remedy = (
                 "give the optimizer eps_root=1e-8, which a gradient through it needs."
@@ -172,11 +190,11 @@ def _singular_gradient(origin: Origin) -> Cause | None:
         elif origin.is_within("norm", "vector_norm"):
             remedy = "optax.safe_norm(x, 1e-6), or add a small constant under the root."
         elif origin.is_within("std"):
-            remedy = "jnp.sqrt(jnp.var(x) + 1e-12) in place of std."
+            remedy = f"jnp.sqrt(jnp.var(x) + {_tiny(origin)}) in place of std."
         return Cause(f"The gradient of {name} is infinite at 0{end}", remedy)
     if name in ("acos", "asin"):
         return Cause(
-            f"The gradient of {name} is infinite at 1 and -1{end}", _KEEP_INSIDE
+            f"The gradient of {name} is infinite at 1 and -1{end}", _keep_inside(origin)
         )
     if name == "atan2":
         return Cause(
@@ -217,7 +235,9 @@ def _bad_logarithm(origin: Origin) -> Cause | None:
             "log_softmax(x).",
         )
     return Cause(
-        text, "keep the operand off that point, as in jnp.log(jnp.maximum(x, 1e-12))."
+        text,
+        "keep the operand off that point, as in jnp.log(jnp.maximum(x, "
+        f"{_tiny(origin)})).",
     )
 
 
@@ -229,28 +249,36 @@ def _outside_the_domain(origin: Origin) -> Cause | None:
         return Cause(
             f"{name} of {cell(operands[0])} is {cell(origin.value)}.",
             "if this is a variance or a squared distance that rounded down, clamp it: "
-            "jnp.maximum(x, 1e-12).",
+            f"jnp.maximum(x, {_tiny(origin)}).",
         )
     if name in ("acos", "asin", "atanh"):
         return Cause(
-            f"{name} of {operands[0]!r} is {cell(origin.value)}.", _KEEP_INSIDE
+            f"{name} of {operands[0]!r} is {cell(origin.value)}.", _keep_inside(origin)
         )
     if name == "div" and operands[1] == 0:
-        remedy = "keep the divisor above 0, as in x / jnp.maximum(y, 1e-12)."
-        if origin.is_in_optimizer:
-            is_narrow = origin.dtype == np.float16
-            remedy = (
-                "keep the parameters and the optimizer's state in float32."
-                if is_narrow
-                else "check that eps is above 0."
-            )
-        return Cause(f"{cell(operands[0])} is divided by 0.", remedy)
+        return Cause(f"{cell(operands[0])} is divided by 0.", _division_remedy(origin))
+    if name in ("custom_linear_solve", "triangular_solve"):
+        return Cause("The matrix of a linear system is singular, or nearly so.")
     if name == "cholesky":
         return Cause(
             "The matrix of a Cholesky factorisation is not positive definite.",
             "if rounding made it so, add a small multiple of the identity.",
         )
     return None
+
+
+def _division_remedy(origin: Origin) -> str | None:
+    if origin.phase != "update":
+        return (
+            "if 0 can rightly occur, as for an empty mask, divide by jnp.maximum(y, "
+            f"{_tiny(origin)})."
+        )
+    # In an optimizer, a clamp would turn the fault into a huge step.
+    if "sqrt" not in _recipes(origin):
+        return None
+    if origin.dtype == np.float16:
+        return "keep the parameters and the optimizer's state in float32."
+    return "check that eps is above 0."
 
 
 def _out_of_range(origin: Origin) -> Cause | None:

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from jaxstats._core.checks import is_traced, require
@@ -174,15 +175,20 @@ def explain(
         raise TypeError(
             "explain needs real values. Call it outside jit, on the step's arguments."
         )
-    entry, call = _entry(fn), Call(fn, (args, kwargs))
-    if (explanation := _explain(call, entry)) or not call.has_gradient:
-        return explanation
-    try:
-        backward = Call(fn, (args, kwargs), gradient=True)
-    except (TypeError, ValueError, NotImplementedError) as error:
-        warnings.warn(
-            f"The result is finite, and its gradient could not be checked. {error}",
-            stacklevel=2,
-        )
-        return None
-    return _explain(backward, entry)
+    with jax.disable_jit(False):
+        try:
+            entry, call = _entry(fn), Call(fn, (args, kwargs))
+        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+            error.add_note(
+                "explain traces the function, so it must work under jax.jit."
+            )
+            raise
+        if (explanation := _explain(call, entry)) or not call.is_loss:
+            return explanation
+        try:
+            backward = Call(fn, (args, kwargs), gradient=True)
+        except (TypeError, ValueError, NotImplementedError) as error:
+            unchecked = "The result is finite, and its gradient could not be checked."
+            warnings.warn(f"{unchecked} {error}", stacklevel=2)
+            return None
+        return _explain(backward, entry)

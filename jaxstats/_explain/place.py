@@ -26,6 +26,15 @@ _LINEAR = {
     "convert_element_type",
     "reduce_sum",
 }
+_MACHINERY = {
+    "core.py",
+    "pjit.py",
+    "partial_eval.py",
+    "ad.py",
+    "batching.py",
+    "traceback_util.py",
+    "array_methods.py",
+}
 PLUMBING = primitives.MOVES | primitives.IDENTITIES | {"convert_element_type"}
 
 
@@ -60,6 +69,10 @@ class Line(NamedTuple):
 
     def __str__(self) -> str:
         return f"{os.path.basename(self.file)}:{self.number} in {self.function}"
+
+
+def _is_machinery(line: Line) -> bool:
+    return os.path.basename(line.file) in _MACHINERY
 
 
 def _call_site(operation: Operation) -> tuple[Frame, ...]:
@@ -110,6 +123,17 @@ class Place(NamedTuple):
         return [
             Line.of(frame) for place in self.outwards() for frame in place._frames()
         ]
+
+    @property
+    def library_function(self) -> str | None:
+        """What the user's line calls, unless that only passes a constant on."""
+        calls = itertools.takewhile(lambda x: library_of(x.file), self.lines())
+        names = [x.function.strip("_") for x in calls if not _is_machinery(x)]
+        return (
+            names[-1]
+            if names and names[-1] not in ("where", "full", "array", "asarray")
+            else None
+        )
 
     def user_lines(self) -> list[Line]:
         return [line for line in self.lines() if library_of(line.file) is None]

@@ -210,7 +210,11 @@ class Replay:
     def _note_effects(
         self, place: Place, operands: list[Value], results: list[Value]
     ) -> None:
-        if place.operation.name == "select_n" and place.is_differentiated:
+        if (
+            place.operation.name == "select_n"
+            and place.is_differentiated
+            and not place.is_backward
+        ):
             dropped = flow.discarded_by_select(operands)[:_NOTED_DISCARDS]
             self.discarded.update(map(blame.origin_of, dropped.tolist()))
         for value in (*operands, *results):

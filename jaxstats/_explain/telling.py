@@ -57,7 +57,7 @@ def _values(origin: Origin) -> Details:
             for x in origin.event.operands
             if blame.is_float(x.array)
         ]
-        operands = ", ".join(f"values up to {cell(size)}" for size in sizes)
+        operands = ", ".join(f"sizes up to {cell(size)}" for size in sizes)
     where = f" at index {list(origin.index)}" if origin.index else ""
     yield "Values", f"{name}({operands}) = {cell(origin.value)}{where}"
 
@@ -87,7 +87,7 @@ def of_source(source: Argument | Constant, blamed: int, entry: Line) -> Explanat
         name.strip("_"),
         phase,
         causes.of_constant(source, blamed),
-        list(_surroundings(place)),
+        [("In", _PHASES[phase]), *_surroundings(place)],
     )
 
 

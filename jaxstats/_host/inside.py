@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec
 from jaxstats._core.axes import replicated, varying
 from jaxstats._core.snapshot import TrainingSnapshot
 from jaxstats._optim.state import Outcome, is_skipped
-from jaxstats._optim.telemetry import Telemetry
+from jaxstats._optim.telemetry import Telemetry, any_spike
 
 Record = object
 Step = object
@@ -53,7 +53,8 @@ def _is_due(record: Record, step: Step, every: int, repeated: np.ndarray) -> jax
     ]
     flags += [x.is_epoch_boundary | x.is_last_step for x in snapshots]
     flags += [is_skipped(x.outcome) for x in guards]
-    flags += [x.is_spike for x in guards if x.is_spike is not None]
+    flags += [any_spike(x) for x in guards]
+    flags += [x.health.step == x.step_count for x in guards if x.health]
     watched = [x for x in nodes if isinstance(x, jax.Array)]
     watched += [x.last_loss for x in snapshots] + [
         x.gradients.global_norm for x in guards

@@ -30,18 +30,17 @@ class KeyChoice:
         require(
             ok, "keys", patterns, "patterns such as ['loss', 'grads/*', '!layers/*']"
         )
-        self._wanted = {x: _compiled(x) for x in given if not x.startswith("!")}
-        self._unwanted = [_compiled(x[1:]) for x in given if x.startswith("!")]
-        self._unused = set(self._wanted)
+        self._patterns = {x: _compiled(x.removeprefix("!")) for x in given}
+        self._default = given[0].startswith("!")
+        self._unused = {x for x in given if not x.startswith("!")}
         self._verdicts: dict[str, bool] = {}
 
     def __contains__(self, key: str) -> bool:
         if key not in self._verdicts:
-            matching = {name for name, x in self._wanted.items() if x.fullmatch(key)}
-            self._unused -= matching
-            is_wanted = bool(matching) or not self._wanted
-            self._verdicts[key] = is_wanted and not any(
-                x.fullmatch(key) for x in self._unwanted
+            matching = [text for text, x in self._patterns.items() if x.fullmatch(key)]
+            self._unused -= set(matching)
+            self._verdicts[key] = (
+                not matching[-1].startswith("!") if matching else self._default
             )
         return self._verdicts[key]
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxstats._host.key_choice import KeyChoice, Scalars
 from jaxstats._host.rows import Rows, member_label
-from jaxstats._host.scalars import vector_keys
+from jaxstats._host.scalars import single_columns, vector_keys
 from jaxstats._host.store import Store
 from jaxstats._host.stream import Stream
 from jaxstats._optim.incident import Incident
@@ -44,7 +44,7 @@ def _feed(writer: Writer, rows: Rows) -> None:
     choice = getattr(writer, "_key_choice", _EVERYTHING)
     chosen = {key: x for key, x in rows.columns.items() if key in choice}
     for prefix, (names, columns) in rows.vectors.items():
-        for key, name, row in _chosen(choice, prefix, names, tuple(columns)):
+        for key, name, row in _chosen(choice, prefix, names, single_columns(columns)):
             chosen[key] = columns[name][..., row]
     lists = {
         f"{member_label(list(rows.axes), index)}/{key}" if index else key: x[

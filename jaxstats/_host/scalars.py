@@ -13,6 +13,7 @@ from jaxstats._core.history import HistoryReport
 from jaxstats._core.scaler import GradScalerStats
 from jaxstats._core.snapshot import GpuTimingStats, TrainingSnapshot
 from jaxstats._host.row_names import Names, RowNames
+from jaxstats._optim.health_report import HealthReport
 from jaxstats._optim.telemetry import Telemetry
 from jaxstats.metrics._catalog import CATALOG
 
@@ -33,6 +34,12 @@ class Vectors(NamedTuple):
     columns: Columns
 
 
+def single_columns(columns: Columns) -> tuple[str, ...]:
+    """The columns that have one number for each row, as a histogram does not."""
+    least = min(x.ndim for x in columns.values())
+    return tuple(name for name, x in columns.items() if x.ndim == least)
+
+
 def vector_keys(
     prefix: str, names: Iterable[str], columns: Collection[str]
 ) -> Iterator[tuple[str, str, int]]:
@@ -47,6 +54,27 @@ class Flat(NamedTuple):
     vectors: dict[str, Vectors]  # By the prefix of their keys, such as "layers/".
 
 
+class _Layers(NamedTuple):
+    stats: GradientStats | None
+    health: HealthReport | None = None
+
+    def columns(self, key: str) -> Columns:
+        found = {
+            name: _array(key, getattr(self.stats, name)) for name in CATALOG["grads"]
+        }
+        shape = found["global_norm"].shape
+        require(
+            shape, "The shape of layers", shape, "(..., rows), as layer_stats gives"
+        )
+        if self.health is not None:
+            found |= {
+                name: _array(key, getattr(self.health, name))
+                for name in CATALOG["layer"]
+            }
+            found["exponents"] = found["exponents"].swapaxes(-1, -2)
+        return found
+
+
 def _group(prefix: str, group: str, record: object) -> Items:
     for attribute in CATALOG[group]:
         if (value := getattr(record, attribute)) is not None:
@@ -55,14 +83,18 @@ def _group(prefix: str, group: str, record: object) -> Items:
 
 def _items(prefix: str, node: object) -> Items:
     if isinstance(node, GradientStats) and f"/{prefix}".endswith("/layers/"):
-        yield prefix, node
+        yield prefix, _Layers(node)
     elif type(node) in _GROUPS:
         yield from _group(prefix, _GROUPS[type(node)], node)
     elif isinstance(node, Telemetry):
         yield from _group(prefix, "guard", node)
         for part in (node.gradients, node.history, node.scaler):
             yield from _items(prefix, part)
-        yield from _items(f"{prefix}layers/", node.layers)
+        if node.health is None:
+            yield from _items(f"{prefix}layers/", node.layers)
+        else:
+            yield from _group(prefix, "health", node.health)
+            yield f"{prefix}layers/", _Layers(node.layers, node.health)
     elif isinstance(node, TrainingSnapshot):
         yield from _group(prefix, "progress", node)
         yield from _group(prefix, "time", node)
@@ -114,14 +146,8 @@ def flatten(record: object, row_names: RowNames) -> Flat:
                 f"Two values are named {key!r}. Tell them apart with a dict, as in "
                 f"{{'a': x, 'b': y}}."
             )
-        if isinstance(value, GradientStats):
-            shape = np.shape(value.global_norm)
-            require(
-                shape, "The shape of layers", shape, "(..., rows), as layer_stats gives"
-            )
-            layers[key] = {
-                name: _array(key, getattr(value, name)) for name in CATALOG["grads"]
-            }
+        if isinstance(value, _Layers):
+            layers[key] = value.columns(key)
         else:
             found[key] = _array(key, value)
     names = row_names.assign(
@@ -151,6 +177,6 @@ def scalars(record: object, *, layer_names: Names = None) -> dict[str, Any]:
         record = {"layers": record}
     found, vectors = flatten(jax.device_get(record), RowNames(layer_names))
     for prefix, (names, columns) in vectors.items():
-        for key, name, row in vector_keys(prefix, names, columns):
+        for key, name, row in vector_keys(prefix, names, single_columns(columns)):
             found[key] = columns[name][..., row]
     return {key: x if x.ndim else x.item() for key, x in found.items()}

@@ -6,21 +6,37 @@ from jaxstats._host.rows import Rows, ending
 from jaxstats._optim.state import Outcome, is_skipped
 from jaxstats.metrics._catalog import CATALOG
 
-_FLAGS = ("guard/is_spike", "progress/is_epoch_boundary", "progress/is_last_step")
-# An infinite cap only turns clipping off, and a time that is not known is NaN.
-_NEVER_BAD = ("guard/max_grad_norm", *(f"time/{name}" for name in CATALOG["time"]))
+_FLAGS = (
+    "guard/is_spike",
+    "guard/is_loss_spike",
+    "guard/is_update_spike",
+    "progress/is_epoch_boundary",
+    "progress/is_last_step",
+)
+# An infinite cap only turns clipping off, and what is not known is NaN.
+_NEVER_BAD = (
+    "guard/max_grad_norm",
+    "health/noise_scale",
+    *(f"time/{name}" for name in CATALOG["time"]),
+)
 
 
 def _notable(rows: Rows) -> np.ndarray:
-    """The steps that are skipped, spike, end an epoch, or hold a NaN or infinity."""
+    """Skips, spikes, examinations, ends of epochs, and NaNs and infinities."""
     flags = [is_skipped(x) for x in ending(rows.columns, "guard/outcome")]
     flags += [x for end in _FLAGS for x in ending(rows.columns, end)]
-    for columns in (rows.columns, *(group.columns for group in rows.vectors.values())):
-        flags += [
-            ~np.isfinite(x)
-            for key, x in columns.items()
-            if not key.endswith(_NEVER_BAD)
-        ]
+    flags += [~np.isfinite(x.columns["global_norm"]) for x in rows.vectors.values()]
+    examined = zip(
+        ending(rows.columns, "health/step"),
+        ending(rows.columns, "guard/step_count"),
+        strict=False,
+    )
+    flags += [health_step == step for health_step, step in examined]
+    flags += [
+        ~np.isfinite(x)
+        for key, x in rows.columns.items()
+        if not key.endswith(_NEVER_BAD)
+    ]
     return np.any([x.any(tuple(range(1, x.ndim))) for x in flags], axis=0)
 
 

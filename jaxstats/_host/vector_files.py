@@ -8,6 +8,7 @@ import numpy as np
 from jaxstats._host.manifest import VECTOR_INDEX, save_json
 from jaxstats._host.rows import STEP
 from jaxstats._host.scalars import Vectors
+from jaxstats.metrics._catalog import CATALOG
 
 CHANGES = "changes"
 
@@ -50,7 +51,7 @@ class _GrowingArray:
 
 
 class VectorWriter:
-    """Keeps a file for each column. Integer columns are counts, which seldom change.
+    """Keeps a file for each column. Counts and health figures seldom change.
 
     So they get an entry only when one of them does, and CHANGES has the entries of the
     other files at which that happened.
@@ -60,10 +61,12 @@ class VectorWriter:
         self, directory: pathlib.Path, prefix: str, first: Vectors, axes: dict[str, int]
     ) -> None:
         directory.mkdir(exist_ok=True)
-        self._counts = [
-            name for name, x in first.columns.items() if x.dtype.kind in "iu"
+        self._seldom = [
+            name
+            for name, x in first.columns.items()
+            if x.dtype.kind in "iu" or name in CATALOG["layer"]
         ]
-        self._latest_counts: np.ndarray | None = None
+        self._latest_seldom: np.ndarray | None = None
         numbers = np.zeros(1, np.int64)
         # The steps come last, so every step in their file has all its values.
         likes = {**first.columns, CHANGES: numbers, STEP: numbers}
@@ -77,12 +80,12 @@ class VectorWriter:
             "axes": axes,
             "columns": list(first.columns),
         }
-        save_json(directory / VECTOR_INDEX, index | {"on_change": self._counts})
+        save_json(directory / VECTOR_INDEX, index | {"on_change": self._seldom})
 
     def write(self, steps: np.ndarray, vectors: Vectors) -> None:
         changed = self._changed(vectors, len(steps))
         entries = {
-            name: x[changed] if name in self._counts else x
+            name: x[changed] if name in self._seldom else x
             for name, x in vectors.columns.items()
         }
         entries |= {CHANGES: self._arrays[STEP].length + changed, STEP: steps}
@@ -93,7 +96,7 @@ class VectorWriter:
             for name in lengths:
                 self._arrays[name].append(entries[name])
         except OSError:
-            self._latest_counts = None
+            self._latest_seldom = None
             for name, length in lengths.items():
                 self._arrays[name].cut_to(length)
             raise
@@ -103,12 +106,15 @@ class VectorWriter:
             array.close()
 
     def _changed(self, vectors: Vectors, size: int) -> np.ndarray:
-        columns = [vectors.columns[name].reshape(size, -1) for name in self._counts]
-        counts = np.concatenate([np.zeros((size, 0), np.int64), *columns], 1)
+        columns = [vectors.columns[name].reshape(size, -1) for name in self._seldom]
+        # As bytes, a NaN equals itself.
+        counts = np.concatenate(
+            [np.ascontiguousarray(x).view(np.uint8) for x in columns], 1
+        )
         is_new = np.empty(size, bool)
         is_new[0] = (
-            self._latest_counts is None or (counts[0] != self._latest_counts).any()
+            self._latest_seldom is None or (counts[0] != self._latest_seldom).any()
         )
         is_new[1:] = (counts[1:] != counts[:-1]).any(1)
-        self._latest_counts = counts[-1].copy()
+        self._latest_seldom = counts[-1].copy()
         return is_new.nonzero()[0].astype(np.int64)

@@ -87,6 +87,7 @@ class Accumulation(Part[Window]):
             is_due=is_due,
             open_calls=jnp.where(is_due, 0, calls),
             open_weight=jnp.where(is_due, 0, total),
+            weight=total,
         )
 
     def update(self, state: Window, step: Step) -> Window:

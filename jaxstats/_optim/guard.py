@@ -10,9 +10,11 @@ from jaxstats._core.history import NormHistory
 from jaxstats._core.scaler import GradScaler
 from jaxstats._optim.accumulation import Accumulation
 from jaxstats._optim.clipping import Cap, ClippedNorm, MaxNorm
+from jaxstats._optim.health import Examination, Health
 from jaxstats._optim.inner import Optimizer, with_extra_args
 from jaxstats._optim.mask import Mask
 from jaxstats._optim.monitor import Monitor
+from jaxstats._optim.other_spikes import LossHistory, UpdateHistory
 from jaxstats._optim.scaling import ScaleUsed, Scaling
 from jaxstats._optim.spikes import History
 from jaxstats._optim.stages import Stages
@@ -33,6 +35,9 @@ def guard(
     mask: Mask = None,
     axis_name: AxisName = None,
     name: str = "grads",
+    health: bool | Health = False,
+    loss_history: NormHistory | None = None,
+    update_history: NormHistory | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Wraps an optimizer so that it sees only unscaled, clipped, finite gradients.
 
@@ -56,6 +61,10 @@ def guard(
         leaves, which stay out of the norm, the clip and the judgement.
       axis_name: as in `gradient_stats`.
       name: tells several guards apart in `telemetry`.
+      health: True, or a `Health`, examines each layer now and then. It implies
+        `layers`.
+      loss_history, update_history: rules that find spikes of the loss and of the
+        update's norm too. Unless `on_spike` is "record", these steps are skipped.
 
     >>> from jaxstats import telemetry
     >>> tx = guard(optax.adam(0.1), max_grad_norm=1.0)
@@ -72,7 +81,7 @@ def guard(
     check_integer("accumulate", accumulate, 1)
     check_choice("on_spike", on_spike, ("record", "skip", "clip"))
     require(
-        history is not None or on_spike == "record",
+        any([history, loss_history, update_history]) or on_spike == "record",
         "on_spike",
         on_spike,
         "'record' when history is None",
@@ -84,6 +93,23 @@ def guard(
     for watched in watch:
         check_choice("watch", watched, ("updates", "params"))
 
+    if update_history is not None:
+        watch = (*watch, "updates")
+    require(
+        isinstance(health, (bool, Health)),
+        "health",
+        health,
+        "True, False or a Health()",
+    )
+
+    rows = Layers.from_options(layers) or Layers.from_options(bool(health))
+    examination = None
+    if health and rows:
+        examination = Examination(
+            Health() if health is True else health, rows.grouping, axis_name
+        )
+    losses = None if loss_history is None else LossHistory(loss_history)
+    updates = None if update_history is None else UpdateHistory(update_history)
     accumulation = Accumulation(int(accumulate)) if accumulate > 1 else None
     scaling = Scaling(scaler) if scaler and scaler.enabled else None
     spikes = None if history is None else History(history)
@@ -97,10 +123,24 @@ def guard(
         ClippedNorm() if cap or on_spike == "clip" else None,
         UpdateNorm() if "updates" in watch else None,
         ParamNorm() if "params" in watch else None,
+        losses,
+        updates,
+        examination,
     ]
-    monitor = Monitor(name, axis_name, Layers.from_options(layers), options)
+    monitor = Monitor(name, axis_name, rows, options)
     optimizer = with_extra_args("inner", inner)
     stages = Stages(
-        optimizer, monitor, accumulation, scaling, spikes, cap, on_spike, watch, mask
+        optimizer,
+        monitor,
+        accumulation,
+        scaling,
+        spikes,
+        cap,
+        on_spike,
+        watch,
+        mask,
+        losses,
+        updates,
+        examination,
     )
     return optax.GradientTransformationExtraArgs(stages.init, stages.update)

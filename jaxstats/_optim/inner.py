@@ -18,7 +18,8 @@ from jaxstats._optim.step import Applied, Norms
 
 Optimizer: TypeAlias = optax.GradientTransformation | optax.MultiSteps
 Result = tuple[optax.Updates, optax.OptState]
-Norm = Callable[[optax.Updates], jax.Array]
+# Their norm; all is well.
+Check = Callable[[optax.Updates], tuple[jax.Array, jax.Array]]
 
 
 def with_extra_args(name: str, tx: Optimizer) -> optax.GradientTransformationExtraArgs:
@@ -108,30 +109,34 @@ def step_if(
     ok: jax.Array,
     step: Callable[[], Result],
     old_state: optax.OptState,
-    measure_updates: Norm | None,
-    param_norm: jax.Array | None,
+    check_updates: Check | None,
+    before: Norms,
 ) -> Applied:
     """What `step` gives if `ok`; else zero updates, and the old state.
 
-    With `measure_updates`, the updates are measured first, and must be finite too.
+    With `check_updates`, the updates are measured first, and must be good too. `before`
+    is what was measured of the old parameters and state.
     """
     tape, trial, update_norm = Tape(step) if is_traced(ok) else None, None, None
     if tape is None:
         updates, state = step()
-    elif measure_updates:
+    elif check_updates:
         trial = _run(tape)
         updates, _ = tape.result(trial)
 
-    if measure_updates:
-        update_norm = jnp.where(ok, measure_updates(updates), 0)
-        ok &= jnp.isfinite(update_norm)
-    if param_norm is not None:
-        # Always true. But unless the update waits for this norm, XLA copies the
+    if check_updates:
+        update_norm, is_good = check_updates(updates)
+        update_norm = jnp.where(ok, update_norm, 0)
+        ok &= is_good
+    for figures in jax.tree.leaves(before):
+        # Always true. But unless the update waits for these figures, XLA copies the
         # parameters, so as to measure them while it overwrites them.
-        ok &= param_norm != -1
+        ok &= (figures != -1).any()
 
     if tape is None:
         state = jax.tree.map(lambda new, old: _keep(ok, new, old), state, old_state)
     else:
         updates, state = _run_in_place(tape, ok, old_state, trial)
-    return Applied(_zero_unless(ok, updates), state, Norms(update_norm, param_norm))
+    return Applied(
+        _zero_unless(ok, updates), state, before._replace(updates=update_norm)
+    )

@@ -5,6 +5,8 @@ from typing import Any
 from jaxstats._optim.accumulation import Accumulation
 from jaxstats._optim.clipping import Cap, ClippedNorm
 from jaxstats._optim.counters import Counters
+from jaxstats._optim.health import Examination
+from jaxstats._optim.other_spikes import LossHistory, UpdateHistory
 from jaxstats._optim.part import Part
 from jaxstats._optim.scaling import ScaleUsed, Scaling
 from jaxstats._optim.spikes import History
@@ -23,5 +25,8 @@ _KINDS: tuple[type[Part[Any]], ...] = (
     UpdateNorm,
     ParamNorm,
     Accumulation,
+    LossHistory,
+    UpdateHistory,
+    Examination,
 )
 PARTS = {kind.key: kind for kind in _KINDS}

@@ -16,7 +16,7 @@ from jaxstats._core.gradients import GradientStats
 from jaxstats._core.leaves import narrow, select
 from jaxstats._optim.incident import Incident, Level, Moment
 from jaxstats._optim.state import Outcome, is_non_finite
-from jaxstats._optim.telemetry import Telemetry
+from jaxstats._optim.telemetry import Telemetry, any_spike
 
 Probes = GradientStats | Sequence[GradientStats] | Mapping[str, GradientStats] | None
 
@@ -199,7 +199,7 @@ class FlightRecorder:
         # A tracker skips nothing, and a guard cannot see a loss that it was not given.
         bad_loss = ~jnp.isfinite(loss)
         unseen = bad_loss | (record.applied & ~record.gradients.is_healthy)
-        incident = unseen | (False if record.is_spike is None else record.is_spike)
+        incident = unseen | any_spike(record)
         kept, note = state.kept, jnp.copy(record.outcome)
 
         if record.window_is_clean is not None:

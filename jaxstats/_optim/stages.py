@@ -14,15 +14,26 @@ from jaxstats._core.norm import norm_of
 from jaxstats._optim import placement, slips
 from jaxstats._optim.accumulation import Accumulation, only_when_due
 from jaxstats._optim.clipping import Cap, clip_factors, clipped_norm, rescale
+from jaxstats._optim.health import Examination
 from jaxstats._optim.inner import Result, step_if
 from jaxstats._optim.judged import mark_judged
 from jaxstats._optim.loss import checked_weight, shared_by_devices
 from jaxstats._optim.mask import Mask, counted_leaves, without_frozen
 from jaxstats._optim.monitor import Monitor
+from jaxstats._optim.other_spikes import LossHistory, UpdateHistory
 from jaxstats._optim.scaling import Scaling
 from jaxstats._optim.spikes import History
 from jaxstats._optim.state import GuardState, Outcome, Stored
-from jaxstats._optim.step import Applied, Batch, Call, Clip, Measurement, Step, Verdict
+from jaxstats._optim.step import (
+    Applied,
+    Batch,
+    Call,
+    Clip,
+    Measurement,
+    Norms,
+    Step,
+    Verdict,
+)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -38,6 +49,9 @@ class Stages:
     on_spike: str
     watch: tuple[str, ...]
     mask: Mask
+    loss_history: LossHistory | None
+    update_history: UpdateHistory | None
+    examination: Examination | None
 
     def init(self, params: optax.Params) -> GuardState:
         inner_state = self.inner.init(self._in_inner_types(params))
@@ -64,9 +78,9 @@ class Stages:
         measurement = self.measure(stored, call, batch)
         verdict = self.decide(stored, batch, measurement)
         clip = self.clip(stored, batch, measurement, verdict)
-        batch, applied = self.apply(call, batch, verdict, clip)
+        batch, applied = self.apply(stored, call, batch, verdict, clip)
 
-        outcome = _final_outcome(call, verdict, applied)
+        outcome = self._final_outcome(stored, call, verdict, applied)
         step = Step(batch, measurement, clip, outcome, applied.norms)
         monitors = self.monitor.record(stored, step)
         return applied.updates, GuardState(applied.inner_state, monitors)
@@ -74,6 +88,10 @@ class Stages:
     def accumulate(self, stored: Stored, call: Call) -> Batch:
         """The gradients and the loss to judge: this call's, or its window's means."""
         check_reduced(call.grads)
+        if self.loss_history and call.value is None:
+            raise ValueError(
+                "loss_history needs the loss, so pass it: tx.update(..., value=loss)."
+            )
         weight = checked_weight(call.extra.get("weight")) if self.accumulation else None
         loss, weight = shared_by_devices(call.value, weight, self.monitor.axis_name)
         scale = Scaling.scale(stored)
@@ -99,6 +117,7 @@ class Stages:
             (~stats.is_healthy & can_back_off, Outcome.OVERFLOW),
             (~stats.is_healthy, Outcome.NON_FINITE_GRADIENT),
             (self.on_spike == "skip" and is_spike, Outcome.SPIKE),
+            (self._rejects(self.loss_history, stored, batch.loss), Outcome.SPIKE),
         )
         return Verdict(outcome, spike_limit if self.on_spike == "clip" else None)
 
@@ -118,7 +137,7 @@ class Stages:
         return Clip(cap, norm, factors)
 
     def apply(
-        self, call: Call, batch: Batch, verdict: Verdict, clip: Clip
+        self, stored: Stored, call: Call, batch: Batch, verdict: Verdict, clip: Clip
     ) -> tuple[Batch, Applied]:
         """Runs the optimizer on a batch that is due, and keeps its work if good."""
         ok = verdict.outcome == Outcome.APPLIED.value
@@ -126,22 +145,62 @@ class Stages:
             call.extra if batch.loss is None else {**call.extra, "value": batch.loss}
         )
 
-        def optimize() -> Result:
-            like = self._in_inner_types(call.grads)
-            grads = rescale(batch, clip, ok, call.counted, like)
-            return self.inner.update(grads, call.inner_state, call.params, **extra)
+        inner_step = functools.partial(self.inner.update, **extra)
 
-        def update_norm(updates: optax.Updates) -> jax.Array:
-            trained = placement.trained(updates, call.inner_state)
-            mark_judged(trained)
-            return norm_of(trained, self.monitor.axis_name)
+        def grads() -> optax.Updates:
+            like = self._in_inner_types(call.grads)
+            return rescale(batch, clip, ok, call.counted, like)
+
+        def optimize() -> Result:
+            return inner_step(grads(), call.inner_state, call.params)
 
         def optimize_if_ok() -> Applied:
-            measure = update_norm if "updates" in self.watch else None
-            param_norm = self._param_norm(call) if "params" in self.watch else None
-            return step_if(ok, optimize, call.inner_state, measure, param_norm)
+            before = Norms()
+            if "params" in self.watch:
+                before = before._replace(params=self._param_norm(call))
+            if self.examination:
+                health = self.examination.if_due(stored, call, ok, grads, inner_step)
+                before = before._replace(health=health)
+            check = functools.partial(self._check_updates, stored, call)
+            is_watched = "updates" in self.watch
+            return step_if(
+                ok, optimize, call.inner_state, check if is_watched else None, before
+            )
 
         return only_when_due(batch, optimize_if_ok, call.inner_state)
+
+    def _check_updates(
+        self, stored: Stored, call: Call, updates: optax.Updates
+    ) -> tuple[jax.Array, jax.Array]:
+        trained = placement.trained(updates, call.inner_state)
+        mark_judged(trained)
+        norm = norm_of(trained, self.monitor.axis_name)
+        is_spike = self._rejects(self.update_history, stored, norm)
+        return norm, jnp.isfinite(norm) & jnp.logical_not(is_spike)
+
+    def _rejects(
+        self,
+        rule: LossHistory | UpdateHistory | None,
+        stored: Stored,
+        value: chex.Numeric | None,
+    ) -> jax.Array | bool:
+        """These spikes cannot be clipped, so "clip" skips them too."""
+        if rule is None or value is None or self.on_spike == "record":
+            return False
+        return rule.is_spike(stored, value)
+
+    def _final_outcome(
+        self, stored: Stored, call: Call, verdict: Verdict, applied: Applied
+    ) -> jax.Array:
+        """The verdict, unless the optimizer failed on a good batch or held back."""
+        norm = applied.norms.updates
+        held_back = placement.held_back(call.inner_state, applied.inner_state)
+        own = _first_that_holds(
+            (norm is not None and ~jnp.isfinite(norm), Outcome.NON_FINITE_UPDATE),
+            (self._rejects(self.update_history, stored, norm), Outcome.SPIKE),
+            (held_back, Outcome.ACCUMULATING),
+        )
+        return jnp.where(verdict.outcome == Outcome.APPLIED.value, own, verdict.outcome)
 
     def _param_norm(self, call: Call) -> jax.Array:
         if call.params is None:
@@ -162,16 +221,6 @@ class Stages:
 def _first_that_holds(*cases: tuple[jax.Array | bool, Outcome]) -> jax.Array:
     outcome = jnp.asarray(Outcome.APPLIED.value, jnp.int32)
     for holds, code in reversed(cases):
-        outcome = jnp.where(holds, code.value, outcome)
+        if holds is not False:
+            outcome = jnp.where(holds, code.value, outcome)
     return outcome
-
-
-def _final_outcome(call: Call, verdict: Verdict, applied: Applied) -> jax.Array:
-    """The verdict, unless the optimizer failed on a good batch or held back."""
-    norm = applied.norms.updates
-    held_back = placement.held_back(call.inner_state, applied.inner_state)
-    own = _first_that_holds(
-        (norm is not None and ~jnp.isfinite(norm), Outcome.NON_FINITE_UPDATE),
-        (held_back, Outcome.ACCUMULATING),
-    )
-    return jnp.where(verdict.outcome == Outcome.APPLIED.value, own, verdict.outcome)

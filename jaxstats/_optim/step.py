@@ -31,6 +31,7 @@ class Batch(NamedTuple):
       scale: the loss scale that the call's gradients were taken at.
       unscale: the factor that takes what is left of that scale out of `grads`.
       is_due: whether the window is full, so that a step is to be judged.
+      weight: that of the window's calls, this one included.
       open_calls, open_weight: the window's calls and their weight; 0 once it is full.
     """
 
@@ -41,6 +42,7 @@ class Batch(NamedTuple):
     is_due: jax.Array | bool = True
     open_calls: jax.Array | None = None
     open_weight: jax.Array | None = None
+    weight: jax.Array | None = None
 
     @property
     def has_finite_loss(self) -> jax.Array:
@@ -74,6 +76,7 @@ class Norms(NamedTuple):
 
     updates: jax.Array | None = None
     params: jax.Array | None = None
+    health: chex.ArrayTree | None = None
 
 
 class Applied(NamedTuple):

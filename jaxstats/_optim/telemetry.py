@@ -1,5 +1,6 @@
 """Reading a guard or tracker."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -11,6 +12,7 @@ from jaxstats._core.display import displayed
 from jaxstats._core.gradients import GradientStats
 from jaxstats._core.history import HistoryReport
 from jaxstats._core.scaler import GradScalerStats
+from jaxstats._optim.health_report import HealthReport
 from jaxstats._optim.parts import PARTS
 from jaxstats._optim.placement import find_all, nothing_found
 from jaxstats._optim.state import Stored, outcome_name
@@ -42,6 +44,9 @@ class Telemetry(NamedTuple):
       update_norm, param_norm: of the updates, and of the parameters before them.
       window_is_clean: under `accumulate`, no call of this window so far had a NaN or
         infinity.
+      is_loss_spike, is_update_spike: the verdicts of `loss_history` and
+        `update_history`.
+      health: each layer's figures from the latest examination.
     """
 
     step_count: jax.Array
@@ -63,6 +68,9 @@ class Telemetry(NamedTuple):
     max_grad_norm: jax.Array | None
     spike_threshold: jax.Array | None
     window_is_clean: jax.Array | None = None
+    is_loss_spike: jax.Array | None = None
+    is_update_spike: jax.Array | None = None
+    health: HealthReport | None = None
 
 
 @jax.jit
@@ -72,6 +80,12 @@ def _read(stored: Stored) -> Telemetry:
         fields.update(PARTS[key].report(state))
     # The record must outlive a donation of the state.
     return jax.tree.map(jnp.copy, Telemetry._make(fields.values()))
+
+
+def any_spike(record: Telemetry) -> jax.Array:
+    flags = record.is_spike, record.is_loss_spike, record.is_update_spike
+    none = jnp.zeros_like(record.applied)
+    return functools.reduce(jnp.logical_or, jax.tree.leaves(flags), none)
 
 
 def read_telemetry(stored: Stored) -> Telemetry:

@@ -129,10 +129,13 @@ def _merged(*catalogs: Catalog) -> Catalog:
 CATALOG = _merged(*(part.logged for part in PARTS.values()), _OF_SNAPSHOTS)
 
 
+_OF_LAYERS = {**CATALOG["grads"], **CATALOG["layer"]}
+
+
 def split_layer_key(key: str) -> tuple[str, str] | None:
     """The layer and the attribute of a key like "layers/<layer>/global_norm"."""
     layer, _, attribute = f"/{key}".partition("/layers/")[2].rpartition("/")
-    return (layer, attribute) if layer and attribute in CATALOG["grads"] else None
+    return (layer, attribute) if layer and attribute in _OF_LAYERS else None
 
 
 def definition_of(
@@ -144,10 +147,11 @@ def definition_of(
     NumericAttributes(unit='tokens/s', higher_is_better=True)
     """
     layer = split_layer_key(key)
-    group, attribute = ("grads", layer[1]) if layer else f"/{key}".split("/")[-2:]
-    if attribute not in CATALOG.get(group, ()):
+    group, attribute = f"/{key}".split("/")[-2:]
+    known = _OF_LAYERS if layer else {} if group == "layer" else CATALOG.get(group, {})
+    if attribute not in known:
         return None
-    name, description, unit, higher = CATALOG[group][attribute]
+    name, description, unit, higher = known[attribute]
     names = progress or Progress
     unit = unit and unit.format(unit=names.unit, source_unit=names.source_unit)
     return MetricDefinition(

@@ -204,4 +204,4 @@ def test_public_logs(audit):
 def test_runs_as_a_module(tmp_path):
     (tmp_path / "log").write_text("grad_norm\nnan\n")
     result = run_python("-m", "jaxstats", "audit", tmp_path / "log", check=False)
-    assert result.returncode == 1 and "num_non_finite" in result.stdout and "Traceback" not in result.stderr
+    assert result.returncode == 1 and "NaN or infinite" in result.stdout and "Traceback" not in result.stderr

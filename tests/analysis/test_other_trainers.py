@@ -143,3 +143,17 @@ def test_console_text(audit, saved, form, first):
 def test_console_names_that_tell_nothing_can_be_named(audit):
     found = audit("s:1 trl:2.5 norm:1.0\ns:2 trl:nan norm:1.0\n", "--json", "--step-key", "s", "--loss-key", "trl")
     assert found["keys"]["norm"] == "norm" and found["findings"][0]["steps"] == [2, 2]
+
+
+def test_console_lines_that_are_repeated_or_run_together(saved):
+    lines = ["step 1 loss 2.0 grad_norm 1.1."] * 2 + [
+        "step 2 | number of nan iterations: 0 | grad_norm 900.0INFO: saving"
+    ]
+    run = js.load(saved("\n".join(lines)))
+    assert run["grad_norm"].tolist() == [1.1, 900] and run["number of nan iterations"].tolist() == [0]
+
+
+def test_values_that_stop_or_cannot_be_read_are_told_of(audit):
+    out = audit("step,loss,grad_norm\n1,2.5,1\n2,,\n3,,\n")
+    assert "OK" not in out and "'grad_norm' has no value after step 1" in out
+    assert "line 3: 'loss' holds '#NUM!'" in audit("step,loss,grad_norm\n1,2.5,1\n2,#NUM!,1\n")

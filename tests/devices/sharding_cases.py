@@ -279,3 +279,20 @@ def test_explain_sees_through_a_sharded_guarded_step(kind):
         params, x = jnp.ones((2, 2)), jax.device_put(np.arange(8.0).reshape(4, 2).clip(1) - 1, P("data"))
         assert js.explain(jax.jit(step), params, tx.init(params), x).line == origin_line(step)
         assert js.explain(jax.jit(step), params, tx.init(params), x + 1) is None
+
+
+@pytest.mark.parametrize("mode", ["auto", "explicit", "manual"])
+def test_health_is_that_of_the_whole_tree(mode):
+    rng, specs = np.random.default_rng(0), {"b": P(), "w": P("x")}
+    params = {"b": rng.normal(size=3).astype("f"), "w": rng.normal(size=(8, 130)).astype("f")}
+
+    def examined(params, axis_name=None):
+        tx = js.guard(optax.adam(0.1, eps=0.1), health=True, axis_name=axis_name)
+        return js.telemetry(tx.update(params, tx.init(params), params)[1]).health
+
+    expected = jax.jit(examined)(params)
+    kind = jax.sharding.AxisType.Auto if mode == "auto" else jax.sharding.AxisType.Explicit
+    with jax.set_mesh(jax.make_mesh((4,), ("x",), (kind,))):
+        fn = jax.shard_map(lambda x: examined(x, "x"), out_specs=P()) if mode == "manual" else examined
+        found = jax.jit(fn)(jax.device_put(params, specs))
+    assert_close(found, expected, 1e-4)

@@ -1,10 +1,12 @@
 """Each known cause gets its line, and a remedy that works."""
 
 import inspect
+import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import jaxstats as js
@@ -130,3 +132,40 @@ def test_one_fault_among_decoys_in_a_random_program(seed):
     exec(compile("\n".join(lines), "random_program", "exec"), scope)
     found = js.explain(scope["program"], rng.random((4, 4), np.float32))
     assert (found.file, found.line) == ("random_program", guilty + 1), "\n".join([*lines, repr(found)])
+
+
+norm = jnp.linalg.norm
+
+
+def skipping_step(x):
+    tx = optax.apply_if_finite(optax.sgd(1.0), 9)
+    return tx.update(jax.grad(norm)(x), tx.init(x))
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: (norm(x), {"sum": x.sum()}),
+        lambda x: norm(x, keepdims=True),
+        lambda x: norm(jax.nn.relu(x) * x) ** 2,
+        skipping_step,
+    ],
+    ids=["aux", "one element", "after a relu", "apply_if_finite"],
+)
+def test_a_bad_gradient_in_other_forms(fn):
+    with jax.disable_jit():
+        assert "safe_norm" in js.explain(fn, x=jnp.zeros(2)).remedy
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+def test_the_constants_in_a_remedy_suit_the_type(dtype):
+    one = jnp.ones(1, dtype)
+    clip = re.search(r"jnp\.clip\(.*\)", js.explain(jnp.arctanh, one).remedy)[0]
+    floor = re.search(r"jnp\.maximum\(.*\)", js.explain(lambda y: 1 / y, 0 * one).remedy)[0]
+    assert np.isfinite(
+        [eval(code, {"jnp": jnp, "x": one, "y": 0 * one}) for code in (f"jnp.arctanh({clip})", f"1 / {floor}")]
+    ).all()
+
+
+def test_a_library_function_that_marks_a_case_with_a_constant_is_named():
+    assert "logpdf" in js.explain(lambda x: jax.scipy.stats.gamma.logpdf(x, 2), jnp.array(-1.0)).cause

@@ -111,7 +111,9 @@ def test_tensorboard_keeps_history_over_a_value_at_step_0_and_follows_a_rewind(t
 
 
 def test_a_dashboard_takes_the_keys_that_it_is_given(tmp_path, records):
-    writer = js.TensorBoardWriter(tmp_path / "tb", keys=["last_loss", "*/global_norm", "!layers/1/*", "los"])
+    writer = js.TensorBoardWriter(
+        tmp_path / "tb", keys=["last_loss", "*/global_norm", "!layers/*", "layers/0/global_norm", "los"]
+    )
     with pytest.warns(UserWarning, match=r"No logged key matched \['los'\]"):
         write(tmp_path, writer, records)
     tags = EventAccumulator(str(tmp_path / "tb")).Reload().Tags()["scalars"]

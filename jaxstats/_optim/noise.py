@@ -1,0 +1,55 @@
+"""The gradient noise scale of McCandlish et al. (2018), from accumulated windows.
+
+It needs the norms of a small and of a large batch's gradient. The guard measures both
+anyway, as the mean of a window after its first call and after its last.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxstats._core.leaves import narrow, select
+from jaxstats._optim.step import Step
+
+_DECAY = 0.99  # For each window.
+
+
+class NoiseState(NamedTuple):
+    first_square: jax.Array  # The squared norm after the window's first call,
+    first_weight: jax.Array  # and that call's weight.
+    mean_noise: jax.Array
+    mean_signal: jax.Array
+
+    @classmethod
+    def fresh(cls) -> "NoiseState":
+        return cls(*(jnp.zeros((), jnp.float32) for _ in cls._fields))
+
+    @property
+    def noise_scale(self) -> jax.Array:
+        is_known = (self.mean_signal > 0) & (self.mean_noise > 0)
+        return jnp.where(
+            is_known,
+            self.mean_noise / jnp.where(is_known, self.mean_signal, 1),
+            jnp.nan,
+        )
+
+    def updated(self, step: Step) -> "NoiseState":
+        batch = step.batch
+        if batch.weight is None:
+            return self
+        square = jnp.square(narrow(step.measurement.stats.global_norm, jnp.float32))
+        small, large = self.first_weight, batch.weight
+        noise = (self.first_square - square) / (1 / small - 1 / large)
+        signal = (large * square - small * self.first_square) / (large - small)
+        means = self.mean_noise, self.mean_signal
+        moved = tuple(
+            _DECAY * old + (1 - _DECAY) * new
+            for old, new in zip(means, (noise, signal), strict=True)
+        )
+        counts = batch.is_due & (small > 0) & jnp.isfinite(noise + signal)
+        first = select(jnp.isfinite(square + large), (square, large), (0.0, 0.0))
+        return NoiseState(
+            *select(batch.open_calls == 1, first, self[:2]),
+            *select(counts, moved, means),
+        )
