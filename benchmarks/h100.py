@@ -127,6 +127,7 @@ def _compile_times(setting: Setting) -> Iterator[Row]:
         "unchecked": UNCHECKED,
         "guard": guarded(),
         "with layers and watches": guarded(**EVERYTHING),
+        "with health": guarded(health=True),
         "apply_if_finite": IF_FINITE,
     }
     times = race({name: partial(setting.updating, tx) for name, tx in contenders.items()}, rounds=3, warm_up=0)
@@ -164,6 +165,9 @@ def run(small: bool) -> Iterator[Row]:
     yield from one.rows("closing call / MultiSteps", window, multi_steps)
     unchecked = one.updating(UNCHECKED)
     yield from one.rows("guard / unchecked", plain, unchecked)
+    examining = one.updating(guarded(health=True))
+    yield from one.rows("health, between examinations / without", examining, plain, choose=min)
+    yield from one.rows("health, at an examination / without", examining, plain)
     yield from _compile_times(one)
 
     narrow = Setting("bfloat16 gradients, ", gpt(depth), gpt(depth, "bfloat16"))

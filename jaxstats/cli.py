@@ -6,8 +6,8 @@ import dataclasses
 import json
 import pathlib
 import sys
-import time
 from collections.abc import Sequence
+from time import sleep
 
 from jaxstats._analysis.audit import audit
 from jaxstats._analysis.diagnose import each_guard
@@ -123,7 +123,7 @@ def _diagnose(args: argparse.Namespace) -> int:
     seen = set(diagnosis.items())
     with contextlib.suppress(KeyboardInterrupt):
         while args.follow and diagnosis.run.status in ("running", None):
-            time.sleep(_FOLLOW_SECONDS)
+            sleep(_FOLLOW_SECONDS)
             diagnosis = diagnosed(diagnosis.run.refresh())
             news = [text for key, text in diagnosis.items().items() if key not in seen]
             seen |= diagnosis.items().keys()

@@ -15,7 +15,7 @@ _NOISE = re.compile(r"\x1b\[[\d;?]*[A-Za-z]|(?<![A-Z_])(DEBUG|INFO|WARNING)\b")
 _PAIR = re.compile(
     r"""
     (?<![\w/.-]) (?!(?:nan|inf)\b)
-    (?P<name> [A-Za-z_][\w/.-]*+ 
+    (?P<name> [A-Za-z_][\w/.-]*+
         (?:\ (?!(?:nan|inf)\b(?!\ [a-z]+:))[A-Za-z_][\w/.-]*+){0,3} )
     (?: ['"]?\ *+[:=]\ *+ | \ ++ ) (?:\w+\(|['"\[])? \ *+
     (?P<number> [-+]? (?> nan | inf(?:inity)? | \.?\d(?:[.,]?\d)*(?:\.?e[-+]?\d+)? ) )

@@ -65,9 +65,7 @@ class Diagnosis:
 
     def items(self) -> dict[object, str]:
         """The findings and the incidents, by what stays the same as a run grows."""
-        found: dict[object, str] = {
-            (x.kind, x.title, x.serious): repr(x) for x in self.findings
-        }
+        found: dict[object, str] = {(x.kind, x.title): repr(x) for x in self.findings}
         for incident in self.run.incidents:
             explained = (
                 [repr(incident.explanation).replace("\n", "\n  ")]

@@ -1,4 +1,4 @@
-"""Each finding, on a real small training with that fault caused on purpose."""
+"""The findings that need no `health`, each on a real small training with that fault caused on purpose."""
 
 import itertools
 

@@ -45,7 +45,9 @@ def diverging_loss(evidence: Evidence) -> Findings:
         return
     best, place = _best_held(loss)
     growth, norms = _blow_up(evidence, loss.steps[place])
-    noise = min(loss.noise, noise_of(loss.values[len(loss) // 2 :]))
+    # A loss that has diverged may be far noisier than it was, or far calmer.
+    before = loss.values[max(place - ENOUGH, 0) : max(place, 5) + 1]
+    noise = min(noise_of(before), noise_of(loss.values[len(loss) // 2 :]))
     least = (
         max(0.1 * best, 3 * noise)
         if growth >= 30

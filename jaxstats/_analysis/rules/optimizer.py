@@ -114,12 +114,15 @@ def learning_rate_high(evidence: Evidence) -> Findings:
     layers: tuple[str, ...] = ()
     if health := evidence.health:
         layers = health.worst(health["update_ratio"].max(0), 0.03)
+    facts = (
+        f"An update changed the parameters by up to {number(ratios.max())} of their "
+        f"norm, which went from {number(params[0])} to {number(params[-1])}."
+    )
     yield Finding(
         "learning_rate_high",
         "The learning rate is too high",
         span(steps),
-        f"An update changed the parameters by up to {number(ratios.max())} of their "
-        f"norm, which went from {number(params[0])} to {number(params[-1])}. {setback}".strip(),
+        f"{facts} {setback}".strip(),
         "lower the learning rate tenfold or more, or warm it up, until an update is "
         "under 0.01 of the parameters.",
         serious=True,
