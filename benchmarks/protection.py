@@ -25,6 +25,12 @@ METHODS = {
         )
         for action in ("skip", "clip")
     },
+    "guard, skipping loss spikes": js.guard(
+        OPTIMIZER, max_grad_norm=1.0, history=None, loss_history=js.NormHistory.adaptive(48, 1.2), on_spike="skip"
+    ),
+    "guard, skipping update spikes": js.guard(
+        OPTIMIZER, max_grad_norm=1.0, history=None, update_history=js.NormHistory.adaptive(), on_spike="skip"
+    ),
 }
 
 
@@ -41,8 +47,9 @@ def _data(text: model.Text, seed: int, junk: float, nan: float) -> tuple[np.ndar
 @functools.partial(jax.jit, static_argnums=0)
 def _train(tx: Any, params: Any, data: Any) -> Any:
     def step(carry: Any, inputs: Any) -> tuple[Any, None]:
-        grads = jax.grad(lambda p: model.loss(p, inputs[0]) * inputs[1] * SCALE)(carry[0])
-        updates, state = tx.update(optax.tree.scale(1 / SCALE, grads), carry[1], carry[0])
+        loss, grads = jax.value_and_grad(lambda p: model.loss(p, inputs[0]) * inputs[1] * SCALE)(carry[0])
+        grads = optax.tree.scale(1 / SCALE, grads)
+        updates, state = tx.update(grads, carry[1], carry[0], value=loss / SCALE)
         return (optax.apply_updates(carry[0], updates), state), None
 
     return jax.lax.scan(step, (params, tx.init(params)), data)[0][0]

@@ -53,7 +53,7 @@ class Curve:
     @property
     def has_level(self) -> bool:
         """A loss around 0, as a policy's is, has no level to rise from or stay at."""
-        return len(self) > 0 and self.values[0] > 0 and np.mean(self.values < 0) < 0.02
+        return bool((self.values[:1] > 0).any() and np.mean(self.values < 0) < 0.02)
 
     def near(self, step: int) -> float:
         place = np.searchsorted(self.steps, step)

@@ -1,6 +1,7 @@
 """What looks wrong with a run, causes first, and what its log cannot tell."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 
 import numpy as np
@@ -112,20 +113,16 @@ def each_guard(
     """The signals of each vmapped run and each guard, under a label."""
     found = {}
     for label, member in members(run).items():
-        keys = [key] if key else norm_keys(member)
-        for own in keys or [None]:
-            name = (
-                own.removesuffix("grads/global_norm").rstrip("/")
-                if own and len(keys) > 1
-                else ""
-            )
-            signals = Signals(
-                member,
-                key=own if key or len(keys) > 1 else None,
-                loss_key=loss_key,
-                max_grad_norm=max_grad_norm,
-            )
-            found[" ".join(filter(None, (label, name)))] = signals
+        signals = functools.partial(
+            Signals, member, loss_key=loss_key, max_grad_norm=max_grad_norm
+        )
+        keys = [] if key else norm_keys(member)
+        if len(keys) < 2:
+            found[label] = signals(key=key)
+            continue
+        for own in keys:
+            name = own.removesuffix("grads/global_norm").rstrip("/")
+            found[f"{label} {name}".strip()] = signals(key=own)
     return found
 
 

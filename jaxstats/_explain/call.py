@@ -1,28 +1,25 @@
 """A call of the user's function, as a program from arrays to arrays."""
 
-import inspect
-import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.tree_util import DictKey, KeyPath, SequenceKey
 
-from jaxstats._core.leaves import is_measured, is_variable
+from jaxstats._core.leaves import is_measured
 from jaxstats._core.program import Program, own_copy
 from jaxstats._core.snapshot import TrainingSnapshot
+from jaxstats._explain.arguments import Arguments
 from jaxstats._optim.counters import Counters
 from jaxstats._optim.placement import find_all
 from jaxstats._optim.recorder import RecorderState
 from jaxstats._optim.state import GuardState, Outcome, TrackState, is_non_finite
 from jaxstats._optim.telemetry import Telemetry, read_telemetry
 
-Inputs = tuple[Sequence[object], Mapping[str, object]]
 _RECORDS = (
     Telemetry,
     RecorderState,
@@ -31,14 +28,6 @@ _RECORDS = (
     TrackState,
     optax.ApplyIfFiniteState,
 )
-
-
-def _is_array(leaf: object) -> bool:
-    if isinstance(leaf, (np.ndarray, np.generic)):
-        return leaf.dtype.kind in "biu" or is_measured(leaf)
-    return isinstance(leaf, (jax.Array, jax.Ref)) or (
-        isinstance(leaf, float) and np.isnan(leaf)
-    )
 
 
 def _named_leaves(name: str, tree: object) -> Iterator[tuple[str, object]]:
@@ -89,13 +78,6 @@ def _has_only_applied(tree: object, earlier_skips: Sequence[jax.Array]) -> jax.A
     return is_known
 
 
-def _first_argument(inputs: Inputs) -> KeyPath[Any]:
-    args, kwargs = inputs
-    if args or not kwargs:
-        return SequenceKey(0), SequenceKey(0)
-    return SequenceKey(1), DictKey(next(iter(kwargs)))
-
-
 class Outcomes(NamedTuple):
     """What became of a run of the program."""
 
@@ -105,57 +87,25 @@ class Outcomes(NamedTuple):
 
 
 class Call:
-    """The function gets copies of all containers, so it can change none of them.
+    """With `gradient`, the call is that of the loss's gradient for the first argument.
 
     Attributes:
-      arrays, paths: the arrays among the arguments. All other leaves stay as they are.
-      results: the name of each float that it returns or changes in place. The program
-        gives these, and then the two flags of `Outcomes`.
-      returns_loss: whether the function returns a single float, or a pair with one
-        first.
+      arrays, paths: the program's inputs, and their names.
+      results: the name of each float that the function returns or changes in place. The
+        program gives these, and then the two flags of `Outcomes`.
+      returns_loss: whether it returns a single float, or a pair with one first.
       lacks_callbacks: whether the results of a callback are missing from the program.
     """
 
     def __init__(
-        self, fn: Callable[..., object], inputs: Inputs, gradient: bool = False
+        self, fn: Callable[..., object], arguments: Arguments, gradient: bool = False
     ) -> None:
-        self._fn, self._gradient = fn, gradient
-        # An NNX variable may stand in several places, and must stay one.
-        nodes, self._structure = jax.tree.flatten_with_path(inputs, is_leaf=is_variable)
-        self._order = [
-            id(node) if is_variable(node) else ~i for i, (_, node) in enumerate(nodes)
-        ]
-        distinct = dict(reversed(list(zip(self._order, nodes, strict=True))))
-        self._nodes = {key: distinct[key] for key in self._order}
-        leaves = [
-            ((*path, *rest), leaf)
-            for path, node in self._nodes.values()
-            for rest, leaf in jax.tree.leaves_with_path(node)
-        ]
-        self._leaves = [leaf for _, leaf in leaves]
-        first = _first_argument(inputs)
-        in_first = [
-            i
-            for i, (path, x) in enumerate(leaves)
-            if path[:2] == first and is_measured(x)
-        ]
-        # Beside arrays, Python's floats are settings.
-        self._varied = [i for i in in_first if _is_array(self._leaves[i])] or in_first
-        self._traced = [
-            i
-            for i, x in enumerate(self._leaves)
-            if _is_array(x) or (gradient and i in self._varied)
-        ]
-        self._paths = [self._name(path) for path, _ in leaves]
-        self.arrays = [self._leaves[i] for i in self._traced]
-        self.paths = [self._paths[i] for i in self._traced]
-        for path, x in zip(self.paths, self.arrays, strict=True):
-            if isinstance(x, jax.Array) and x.is_deleted():
-                raise ValueError(
-                    f"{path} has been donated. Pass a copy from before the step or, if "
-                    "a guard skipped it, the state that it returned."
-                )
-
+        self._fn, self._arguments, self._gradient = fn, arguments, gradient
+        self._traced = sorted(
+            {*arguments.arrays, *(arguments.varied if gradient else ())}
+        )
+        self.arrays = [arguments.leaves[i] for i in self._traced]
+        self.paths = [arguments.paths[i] for i in self._traced]
         self.results: list[str] = []
         self.returns_loss = False
         traced = Program.trace(self._run, *self.arrays)
@@ -188,78 +138,35 @@ class Call:
 
         return run
 
-    def _name(self, path: KeyPath[Any]) -> str:
-        kind, argument, *rest = path
-        if kind.idx == 1:
-            return argument.key + jax.tree_util.keystr(tuple(rest))
-        try:
-            parameters = inspect.signature(self._fn).parameters.values()
-        except (TypeError, ValueError):
-            parameters = ()  # type: ignore[assignment]
-        names = [
-            x.name
-            for x in itertools.takewhile(
-                lambda x: x.kind < x.VAR_POSITIONAL, parameters
-            )
-        ]
-        name = (
-            names[argument.idx]
-            if argument.idx < len(names)
-            else f"args[{argument.idx}]"
-        )
-        return name + jax.tree_util.keystr(tuple(rest))
-
-    def _inputs(self, replaced: Mapping[int, object]) -> Inputs:
-        leaves = (replaced.get(i, x) for i, x in enumerate(self._leaves))
-        nodes = {
-            key: jax.tree.map(lambda _: next(leaves), node)
-            for key, (_, node) in self._nodes.items()
-        }
-        return jax.tree.unflatten(self._structure, [nodes[key] for key in self._order])
-
     def _run(self, *arrays: jax.Array) -> list[jax.Array]:
         traced = dict(zip(self._traced, arrays, strict=True))
         if self._gradient:
             return self._run_backward(traced)
-        args, kwargs = inputs = self._inputs(traced)
-        skips = [
-            Counters.read(x.stored).skipped_steps
-            for x in find_all(inputs)
-            if x.is_guard
-        ]
-        given = {id(x) for x in jax.tree.leaves(inputs)}
+        args, kwargs = inputs = self._arguments.with_leaves(traced)
+        guards = [found for found in find_all(inputs) if found.is_guard]
+        skips = [Counters.read(guard.stored).skipped_steps for guard in guards]
+        given = set(map(id, jax.tree.leaves(inputs)))
         result = self._fn(*args, **kwargs)
         self.returns_loss = _loss_in(result) is not None
+
+        def is_changed(tree: object) -> bool:
+            return not given.issuperset(map(id, jax.tree.leaves(tree)))
+
+        held = [*_named_leaves("args", args), *_named_leaves("kwargs", kwargs)]
         named = dict(_named_leaves("result", result))
-        named |= {
-            path: x
-            for path, x in _named_leaves("arguments", args)
-            if id(x) not in given
-        }
-        named |= {
-            path: x
-            for path, x in _named_leaves("keywords", kwargs)
-            if id(x) not in given
-        }
+        named |= {path: leaf for path, leaf in held if is_changed(leaf)}
         self.results = list(named)
-        changed = [
-            x
-            for x in (*args, *kwargs.values())
-            if not given >= set(map(id, jax.tree.leaves(x)))
-        ]
-        flags = (
-            _has_skipped((result, changed)),
-            _has_only_applied((result, changed), skips),
-        )
+        made = result, list(filter(is_changed, (*args, *kwargs.values())))
+        flags = _has_skipped(made), _has_only_applied(made, skips)
         return [*map(jnp.asarray, named.values()), *flags]
 
     def _run_backward(self, traced: dict[int, jax.Array]) -> list[jax.Array]:
         def loss(varied: dict[int, jax.Array]) -> object:
-            args, kwargs = self._inputs(traced | varied)
+            args, kwargs = self._arguments.with_leaves(traced | varied)
             return _loss_in(self._fn(*args, **kwargs))
 
-        if not self._varied:
+        if not self._arguments.varied:
             raise ValueError("The first argument holds no floats.")
-        grads = jax.grad(loss)({i: traced[i] for i in self._varied})
-        self.results = [f"the gradient for {self._paths[i]}" for i in grads]
+        grads = jax.grad(loss)({i: traced[i] for i in self._arguments.varied})
+        self.results = [f"the gradient for {self._arguments.paths[i]}" for i in grads]
         return [*grads.values(), jnp.array(False), jnp.array(False)]

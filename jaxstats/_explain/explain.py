@@ -13,6 +13,7 @@ import numpy as np
 from jaxstats._core.checks import is_traced, require
 from jaxstats._core.explanation import Explanation
 from jaxstats._explain import blame, telling
+from jaxstats._explain.arguments import Arguments
 from jaxstats._explain.blame import Value
 from jaxstats._explain.call import Call, Outcomes
 from jaxstats._explain.causes import Cause
@@ -175,9 +176,10 @@ def explain(
         raise TypeError(
             "explain needs real values. Call it outside jit, on the step's arguments."
         )
+    entry, arguments = _entry(fn), Arguments(fn, (args, kwargs))
     with jax.disable_jit(False):
         try:
-            entry, call = _entry(fn), Call(fn, (args, kwargs))
+            call = Call(fn, arguments)
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
             error.add_note(
                 "explain traces the function, so it must work under jax.jit."
@@ -186,7 +188,7 @@ def explain(
         if (explanation := _explain(call, entry)) or not call.is_loss:
             return explanation
         try:
-            backward = Call(fn, (args, kwargs), gradient=True)
+            backward = Call(fn, arguments, gradient=True)
         except (TypeError, ValueError, NotImplementedError) as error:
             unchecked = "The result is finite, and its gradient could not be checked."
             warnings.warn(f"{unchecked} {error}", stacklevel=2)

@@ -37,13 +37,16 @@ class Backlog(Generic[Item]):
 
     def wait(self) -> None:
         """Waits for the items so far."""
-        if not self._thread.is_alive() or threading.current_thread() is self._thread:
+        if not self._thread.is_alive() or self.is_own_thread():
             return
         with self._changed:
             self._num_awaited = awaited = self._num_added
             if self._num_done < awaited:
                 self._changed.notify_all()
                 self._changed.wait_for(lambda: self._num_done >= awaited)
+
+    def is_own_thread(self) -> bool:
+        return threading.current_thread() is self._thread
 
     def stop(self) -> None:
         self.wait()

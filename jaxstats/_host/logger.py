@@ -103,9 +103,8 @@ class RunLogger:
                 "log runs on the host. Return the record from the compiled function, "
                 "or use log_inside."
             )
-        axes = (
-            (axes,) if isinstance(axes, str) else None if axes is None else tuple(axes)
-        )
+        if axes is not None:
+            axes = (axes,) if isinstance(axes, str) else tuple(axes)
         entry = self._entry(record, step, axes)._replace(every=every)
         if self._clock:
             entry = entry._replace(stamp=self._clock._stamper())
@@ -208,9 +207,8 @@ class RunLogger:
 
     def _entry(self, record: object, step: Steps, axes: Axes) -> Entry:
         self._check_open()
-        copy = Copy(
-            (record, np.asarray(step) if isinstance(step, (range, list)) else step)
-        )
+        step = np.asarray(step) if isinstance(step, (range, list)) else step
+        copy = Copy((record, step))
         # Raises if the shapes do not fit.
         is_one_step(copy.layout, axes, self._row_names)
         return Entry(copy, axes)

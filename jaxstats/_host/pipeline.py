@@ -3,6 +3,7 @@
 import functools
 import itertools
 import sys
+import threading
 import traceback
 import warnings
 from collections.abc import Callable, Sequence
@@ -97,6 +98,10 @@ class Pipeline:
 
     def close_forgotten(self) -> None:
         """For a logger that is dropped, or still open at exit. This cannot raise."""
+        if self._from_host.is_own_thread() or self._from_device.is_own_thread():
+            # The garbage collector runs in any thread, and this one cannot wait.
+            threading.Thread(target=self.close_forgotten).start()
+            return
         self._stop()
         uncaught = getattr(sys, "last_value", None)
         try:

@@ -22,6 +22,15 @@ from jaxstats._optim.statistics import LayerOptions, Layers
 from jaxstats._optim.watched import ParamNorm, UpdateNorm
 
 
+def _watched(watch: Iterable[str], has_update_rule: bool) -> tuple[str, ...]:
+    expected = "a tuple of 'updates' and 'params'"
+    require(isinstance(watch, Iterable), "watch", watch, expected)
+    names = (watch,) if isinstance(watch, str) else tuple(watch)
+    for name in names:
+        check_choice("watch", name, ("updates", "params"))
+    return (*names, "updates") if has_update_rule else names
+
+
 def guard(
     inner: Optimizer,
     *,
@@ -66,48 +75,29 @@ def guard(
       loss_history, update_history: rules that find spikes of the loss and of the
         update's norm too. Unless `on_spike` is "record", these steps are skipped.
 
+    >>> import jax.numpy as jnp
     >>> from jaxstats import telemetry
     >>> tx = guard(optax.adam(0.1), max_grad_norm=1.0)
     >>> updates, state = tx.update(jnp.array([1.0, jnp.nan]), tx.init(jnp.zeros(2)))
     >>> updates.tolist(), int(telemetry(state).skipped_steps)
     ([0.0, 0.0], 1)
     """
-    require(
-        scaler is None or isinstance(scaler, GradScaler),
-        "scaler",
-        scaler,
-        "a GradScaler() or None",
-    )
+    is_scaler = scaler is None or isinstance(scaler, GradScaler)
+    require(is_scaler, "scaler", scaler, "a GradScaler() or None")
+    require(isinstance(health, (bool, Health)), "health", health, "a bool or a Health")
     check_integer("accumulate", accumulate, 1)
     check_choice("on_spike", on_spike, ("record", "skip", "clip"))
-    require(
-        any([history, loss_history, update_history]) or on_spike == "record",
-        "on_spike",
-        on_spike,
-        "'record' when history is None",
-    )
-    require(
-        isinstance(watch, Iterable), "watch", watch, "a tuple of 'updates' and 'params'"
-    )
-    watch = (watch,) if isinstance(watch, str) else tuple(watch)
-    for watched in watch:
-        check_choice("watch", watched, ("updates", "params"))
-
-    if update_history is not None:
-        watch = (*watch, "updates")
-    require(
-        isinstance(health, (bool, Health)),
-        "health",
-        health,
-        "True, False or a Health()",
-    )
+    if not any([history, loss_history, update_history]):
+        require(
+            on_spike == "record", "on_spike", on_spike, "'record' when history is None"
+        )
+    watch = _watched(watch, has_update_rule=update_history is not None)
 
     rows = Layers.from_options(layers) or Layers.from_options(bool(health))
     examination = None
     if health and rows:
-        examination = Examination(
-            Health() if health is True else health, rows.grouping, axis_name
-        )
+        settings = Health() if health is True else health
+        examination = Examination(settings, rows.grouping, axis_name)
     losses = None if loss_history is None else LossHistory(loss_history)
     updates = None if update_history is None else UpdateHistory(update_history)
     accumulation = Accumulation(int(accumulate)) if accumulate > 1 else None

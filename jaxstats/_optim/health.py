@@ -152,7 +152,7 @@ class Examination(Part[HealthState]):
         def trained(tree: chex.ArrayTree) -> chex.ArrayTree:
             return placement.trained(tree, call.inner_state)
 
-        def floats(tree: chex.ArrayTree) -> list[jax.Array]:
+        def floats(tree: optax.Params) -> list[jax.Array]:
             pairs = zip(
                 jax.tree.leaves(trained(tree)), jax.tree.leaves(call.grads), strict=True
             )
@@ -165,21 +165,26 @@ class Examination(Part[HealthState]):
             responses = moments.responses(step, grads, state, call.params, owned)
         flags = zip(jax.tree.leaves(call.counted), jax.tree.leaves(grads), strict=True)
         counted = [flag for flag, x in flags if is_measured(x)]
-        trees = call.params, call.grads, grads, updates, *responses
+        params, raw, given, changes = map(
+            floats, (call.params, call.grads, grads, updates)
+        )
+        answers = list(map(floats, responses))
+
+        def leaf(i: int) -> health_sums.Leaf:
+            moment = next((held[place] for place in owned[i].second_moments), None)
+            arrays = [held[place] for place in owned[i].arrays]
+            return health_sums.Leaf(
+                params[i],
+                raw[i],
+                given[i],
+                changes[i],
+                arrays,
+                moment,
+                [x[i] for x in answers],
+            )
+
         leaves = [
-            health_sums.Leaf(
-                *arrays[:4],
-                state=[held[i] for i in own.arrays],
-                second_moment=held[own.second_moments[0]]
-                if own.second_moments
-                else None,
-                responses=arrays[4:],
-            )
-            if is_counted
-            else None
-            for is_counted, own, *arrays in zip(
-                counted, owned, *map(floats, trees), strict=True
-            )
+            leaf(i) if is_counted else None for i, is_counted in enumerate(counted)
         ]
         splits, axes = split_axes(grads, self.axis_name), all_axes(self.axis_name)
         table = health_sums.by_layer(

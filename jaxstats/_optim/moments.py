@@ -77,7 +77,9 @@ def responses(
             for i, x in enumerate(leaves)
         ]
         return step(
-            faint, structure.unflatten(probe), map_measured(zeros_like, params)
+            faint,
+            jax.tree.unflatten(structure, probe),
+            map_measured(zeros_like, params),
         )[0]
 
     return [response(1), response(4)]

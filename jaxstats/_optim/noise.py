@@ -28,11 +28,8 @@ class NoiseState(NamedTuple):
     @property
     def noise_scale(self) -> jax.Array:
         is_known = (self.mean_signal > 0) & (self.mean_noise > 0)
-        return jnp.where(
-            is_known,
-            self.mean_noise / jnp.where(is_known, self.mean_signal, 1),
-            jnp.nan,
-        )
+        ratio = self.mean_noise / jnp.where(is_known, self.mean_signal, 1)
+        return jnp.where(is_known, ratio, jnp.nan)
 
     def updated(self, step: Step) -> "NoiseState":
         batch = step.batch
@@ -47,9 +44,10 @@ class NoiseState(NamedTuple):
             _DECAY * old + (1 - _DECAY) * new
             for old, new in zip(means, (noise, signal), strict=True)
         )
+        zero = jnp.zeros((), jnp.float32)
         counts = batch.is_due & (small > 0) & jnp.isfinite(noise + signal)
-        first = select(jnp.isfinite(square + large), (square, large), (0.0, 0.0))
-        return NoiseState(
-            *select(batch.open_calls == 1, first, self[:2]),
-            *select(counts, moved, means),
-        )
+        first = select(jnp.isfinite(square + large), (square, large), (zero, zero))
+        old_first = self.first_square, self.first_weight
+        first_square, first_weight = select(batch.open_calls == 1, first, old_first)
+        mean_noise, mean_signal = select(counts, moved, means)
+        return NoiseState(first_square, first_weight, mean_noise, mean_signal)

@@ -71,7 +71,7 @@ def _jumps(loss: Curve) -> list[tuple[int, int, float]]:
     """The first and last place of each, and the level before it."""
     smooth, found, free_from = loss.smooth, list[tuple[int, int, float]](), 10
     least = 0.1 * abs(loss.start)
-    for start in np.flatnonzero(smooth[5:] - smooth[:-5] > least) + 5:
+    for start in (np.flatnonzero(smooth[5:] - smooth[:-5] > least) + 5).tolist():
         if start < free_from:
             continue
         before = loss.values[max(start - _BEFORE_A_JUMP, 0) : start - 2]
