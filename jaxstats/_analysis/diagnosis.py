@@ -2,8 +2,9 @@
 
 import dataclasses
 
+from jaxstats._analysis.curve import Curve
 from jaxstats._analysis.diagnose import findings_of_all, unchecked
-from jaxstats._analysis.finding import Finding
+from jaxstats._analysis.finding import ENOUGH, Finding
 from jaxstats._analysis.run import Run
 from jaxstats._analysis.signals import Signals
 from jaxstats._core.display import printable
@@ -21,10 +22,9 @@ def verdict_of(findings: list[Finding], signals: list[Signals]) -> str:
     if gaps := [gap for x in signals for gap in x.gaps]:
         return f"No verdict: {gaps[0]}"
     if any(x.loss_key is None for x in signals):
-        return (
-            "No verdict: the log has no readable loss under a usual name. The rest "
-            "shows nothing wrong."
-        )
+        return "No verdict: the log has no readable loss under a usual name."
+    if any(len(Curve.of(x.run, x.loss_key)) < ENOUGH for x in signals):
+        return f"No verdict yet: that takes {ENOUGH} values of the loss."
     return "Nothing looks wrong in what could be checked."
 
 

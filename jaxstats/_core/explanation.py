@@ -48,7 +48,7 @@ class Explanation:
         )
         cell = 'style="text-align: left; vertical-align: top"'
         rows = "".join(
-            f"<tr><th {cell}>{html.escape(label)}</th><td "
+            f"<tr><th nowrap {cell}>{html.escape(label)}</th><td "
             f"{cell}>{html.escape(text)}</td></tr>"
             for label, text in self._rows()
         )

@@ -23,7 +23,7 @@ from jaxstats._optim.counters import Counters
 from jaxstats._optim.health_report import LOGGED, HealthReport
 from jaxstats._optim.noise import NoiseState
 from jaxstats._optim.part import Part, Report, fields
-from jaxstats._optim.state import Stored
+from jaxstats._optim.state import Outcome, Stored
 from jaxstats._optim.step import Call, Step
 
 
@@ -109,7 +109,9 @@ class Examination(Part[HealthState]):
         return select(is_due, new, state)
 
     def update(self, state: HealthState, step: Step) -> HealthState:
-        new = select(step.batch.is_due, step.norms.health, state)
+        # Between its steps, an inner MultiSteps has no update to be examined.
+        counts = step.outcome != Outcome.ACCUMULATING.value
+        new = select(counts, step.norms.health, state)
         assert isinstance(new, HealthState)
         is_new = new.examined_call != state.examined_call
         scale = select(is_new, step.batch.scale, state.examined_scale)
@@ -134,6 +136,7 @@ class Examination(Part[HealthState]):
                 sums.num_updated - sums.num_moved, sums.num_updated, 0
             ),
             zero_share=_ratio(sums.size - reaching[..., 0], sums.size, 0),
+            is_narrow=sums.num_narrow > 0,
             exponents=reaching - beyond,
             optimizer_is_finite=sums.num_broken == 0,
             second_moment=_ratio(sums.moments, sums.num_with_moment, jnp.nan),

@@ -24,6 +24,7 @@ LOGGED: Catalog = {
         "rounded_share": Quantity(
             "Rounded updates", "Share that change nothing", None, False
         ),
+        "is_narrow": Quantity("Narrow parameters", "They have fewer than 32 bits"),
         "zero_share": Quantity("Zero gradients", "Share that are exactly 0"),
         "exponents": Quantity("Gradient exponents", "Counts, in bins of 4 from 2**-41"),
         "optimizer_is_finite": Quantity(
@@ -56,6 +57,7 @@ class HealthReport(NamedTuple):
       param_norm, change_norm: of the parameters, and of what the update changes in them
         after rounding to their type.
       rounded_share: of the non-zero updates, those that leave a parameter as it was.
+      is_narrow: whether parameters are kept in fewer than 32 bits.
       zero_share: the gradients that are exactly 0.
       exponents: counts of the other gradients, still scaled, on a last axis of 16 bins.
         Their edges are 2**-41, 2**-37, ..., 2**15.
@@ -72,6 +74,7 @@ class HealthReport(NamedTuple):
     param_norm: jax.Array
     change_norm: jax.Array
     rounded_share: jax.Array
+    is_narrow: jax.Array
     zero_share: jax.Array
     exponents: jax.Array
     optimizer_is_finite: jax.Array

@@ -34,6 +34,7 @@ class Sums(NamedTuple):
     """Each has a row for each slice, or for each layer."""
 
     size: jax.Array
+    num_narrow: jax.Array
     param_squares: jax.Array
     change_squares: jax.Array
     num_updated: jax.Array
@@ -101,16 +102,18 @@ def _of_leaf(leaf: Leaf, slices: int) -> jax.Array:
             ),
         ]
     found = _summed(terms, slices)
-    found += [jnp.zeros(slices, jnp.float32)] * (len(Sums._fields) - 2 - len(found))
+    found += [jnp.zeros(slices, jnp.float32)] * (len(Sums._fields) - 3 - len(found))
     for x in leaf.state:
         if x.shape != leaf.param.shape:  # Such as a factored moment.
-            found[Sums._fields.index("num_broken") - 1] += ~jnp.isfinite(x).all()
+            found[Sums._fields.index("num_broken") - 2] += ~jnp.isfinite(x).all()
     size = jnp.abs(widen(leaf.raw_gradient))
     reaching = _summed(
         [size > 0, *(size >= 2.0**edge for edge in exponents.EDGES.tolist())], slices
     )
     count = jnp.full(slices, math.prod(leaf.param.shape) / slices, jnp.float32)
-    return jnp.stack([count, *found, *reaching], 1)
+    return jnp.stack(
+        [count, count * (leaf.param.dtype.itemsize < 4), *found, *reaching], 1
+    )
 
 
 def by_layer(

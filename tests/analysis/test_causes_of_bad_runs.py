@@ -115,8 +115,24 @@ STRETCH = (np.arange(300) >= 150) & (np.arange(300) < 175)
         ({"loss": np.zeros(300), "grad_norm": np.zeros(300)}, ["not_learning"]),
         ({"loss": FALLING * np.where(np.arange(300) > 200, 2, 1)}, ["diverging_loss"]),
         ({"loss": np.where(STRETCH, 5.6, FALLING)}, ["loss_jump"]),
+        ({"loss": np.where(np.arange(300) > 295, 1e6, FALLING)}, ["diverging_loss"]),
+        ({"loss": np.where(np.arange(300) > 220, 500, NOISE - 2)}, ["diverging_loss"]),
+        ({"loss": FALLING, "eval_loss": np.where(STRETCH, np.inf, FALLING)}, ["non_finite"]),
+        ({"loss": 1.8 + 0.1 * NOISE, "eval_loss": np.linspace(1.8, 1.77, 300)}, []),
     ],
-    ids=["padding", "near 0", "around 0", "norms of 0", "all 0", "doubling", "jump"],
+    ids=[
+        "padding",
+        "near 0",
+        "around 0",
+        "norms of 0",
+        "all 0",
+        "doubling",
+        "jump",
+        "at the end",
+        "negative",
+        "evaluation",
+        "fine-tuning",
+    ],
 )
 def test_rules_on_the_loss_need_nothing_else(tmp_path, series, kinds):
     assert [x.kind for x in diagnosed(tmp_path, **series)] == kinds

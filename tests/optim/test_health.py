@@ -150,3 +150,8 @@ def test_spikes_of_the_loss_and_of_the_update(on_spike):
     assert state.inner_state == 10 - len(skipped)
     with pytest.raises(ValueError, match="value=loss"):
         tx.update(jnp.ones(()), state, rate=1.0)
+
+
+def test_it_waits_for_an_inner_multi_steps_to_update():
+    records = run_steps(js.guard(optax.MultiSteps(optax.sgd(0.5), 4), health=js.Health(2)), jnp.ones(12))[2]
+    assert np.unique(records.health.step).tolist() == [0, 4, 12] and records.health.update_ratio[-1] == 0.5

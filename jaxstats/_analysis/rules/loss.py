@@ -39,28 +39,37 @@ def _blow_up(evidence: Evidence, step: int) -> tuple[float, str]:
     return late / early, text
 
 
-def diverging_loss(evidence: Evidence) -> Findings:
-    loss = evidence.loss
-    if len(loss) < ENOUGH or not loss.has_level:
-        return
-    best, place = _best_held(loss)
-    growth, norms = _blow_up(evidence, loss.steps[place])
+def _least_rise(loss: Curve, best: float, place: int, growth: float) -> float:
+    """What counts as a divergence, where the gradient norm has risen by `growth`."""
+    if not loss.has_level or best <= 0:
+        low, high = np.quantile(loss.values[: len(loss) // 2], [0.01, 0.99])
+        return 10 * (high - low + abs(best)) or np.inf
     # A loss that has diverged may be far noisier than it was, or far calmer.
     before = loss.values[max(place - ENOUGH, 0) : max(place, 5) + 1]
     noise = min(noise_of(before), noise_of(loss.values[len(loss) // 2 :]))
-    least = (
-        max(0.1 * best, 3 * noise)
-        if growth >= 30
-        else max(0.5 * best, 0.1 * loss.start, 6 * noise)
-    )
-    if best > 0 and loss.end - best > least:
+    if growth >= 30:
+        return max(0.1 * best, 3 * noise)
+    return max(0.5 * best, 0.1 * loss.start, 6 * noise)
+
+
+def diverging_loss(evidence: Evidence) -> Findings:
+    loss = evidence.loss
+    if len(loss) < ENOUGH:
+        return
+    best, place = _best_held(loss)
+    growth, norms = _blow_up(evidence, loss.steps[place])
+    least = _least_rise(loss, best, place, growth)
+    latest = float(np.median(loss.values[-5:]))  # A run may be stopped as it blows up.
+    if loss.end - best > least or latest - best > 2 * least:
+        calm = np.flatnonzero(loss.smooth[:-3] < best + least / 2)
+        start = max(calm.max(initial=0), 1)
         yield Finding(
             "diverging_loss",
             "The loss has diverged",
-            span(loss.steps[place:]),
+            span(loss.steps[start:]),
             f"It rose from {number(best)} to as much as "
-            f"{number(loss.smooth[place:].max())}, and ends at "
-            f"{number(loss.end)}.{norms}",
+            f"{number(loss.smooth[start:].max())}, and ends at "
+            f"{number(latest)}.{norms}",
             "lower the learning rate or lengthen its warm-up, and go back to a "
             "checkpoint from before the rise.",
             serious=True,
@@ -131,6 +140,11 @@ def _why_still(evidence: Evidence) -> tuple[str, str] | None:
             "check that the loss depends on the parameters, and that its mask is not "
             "empty.",
         )
+    if not evidence.loss.values.any():
+        return (
+            "It is exactly 0.",
+            "check that the loss's mask and weights are not empty.",
+        )
     updates = signals.own("guard/update_norm")[signals.own("guard/applied") == 1]
     has_none = len(updates) > 0 and not updates.any()
     if health := evidence.health:
@@ -157,6 +171,11 @@ def not_learning(evidence: Evidence) -> Findings:
     first = max(first, loss.values[0] - 3 * loss.noise)
     if abs(first - last) > max(0.02 * abs(first), 3.5 * loss.noise / np.sqrt(count)):
         return
+    held_out = Curve.of(evidence.run, evidence.evaluation_key).values
+    if len(held_out) >= 3 and held_out[0] - held_out[-1] > max(
+        0.005 * abs(held_out[0]), 3 * noise_of(np.diff(held_out))
+    ):
+        return  # Fine-tuning may gain less than the training loss can show.
     reason = _why_still(evidence)
     # A log that begins late may be that of a run which has converged.
     is_whole = loss.steps[0] <= 0.1 * loss.steps[-1]

@@ -4,6 +4,7 @@ import numpy as np
 
 from jaxstats._analysis.evidence import Evidence
 from jaxstats._analysis.finding import Finding, Findings, span
+from jaxstats._analysis.run import Run
 from jaxstats._core.display import cell
 from jaxstats._optim.state import STALL_STREAK, Outcome, is_non_finite
 
@@ -13,9 +14,25 @@ _EXPLAIN = (
 )
 
 
-def _bad_losses(evidence: Evidence) -> np.ndarray:
-    key, run = evidence.signals.loss_key, evidence.run
+def _bad_steps(run: Run, key: str | None) -> np.ndarray:
     return run.steps(key)[~np.isfinite(run[key])] if key else np.zeros(0, np.int64)
+
+
+def _bad_losses(evidence: Evidence) -> np.ndarray:
+    return _bad_steps(evidence.run, evidence.signals.loss_key)
+
+
+def _non_finite_evaluation(evidence: Evidence) -> Findings:
+    if len(steps := _bad_steps(evidence.run, evidence.evaluation_key)):
+        text = (
+            f"{evidence.evaluation_key} was NaN or infinite {len(steps)} time(s), "
+            "while training was finite."
+        )
+        advice = (
+            "look at the evaluation's data and masks; in JAX, jaxstats.explain names "
+            "the line."
+        )
+        yield Finding("non_finite", "Non-finite evaluations", span(steps), text, advice)
 
 
 def _where_it_began(evidence: Evidence, step: int) -> str:
@@ -50,6 +67,7 @@ def non_finite(evidence: Evidence) -> Findings:
         signals.steps[bad | is_non_finite(outcome)], _bad_losses(evidence)
     )
     if not len(steps):
+        yield from _non_finite_evaluation(evidence)
         return
     start = f"the first is step {steps[0]}.{_where_it_began(evidence, steps[0])}"
     stuck = np.flatnonzero(bad[1:] & bad[:-1] & (scale[1:] == scale[:-1]))

@@ -50,8 +50,7 @@ def rounded_updates(evidence: Evidence) -> Findings:
     if not is_lost.any() or is_lost.sum() < 0.5 * is_updated.sum():
         return
     layers = health.worst(shares[is_lost].mean(0), 0.5)
-    # In float32, the few changes that survive would be far smaller than this.
-    is_narrow = health["update_ratio"][is_lost].max() > 1e-6
+    is_narrow = health["is_narrow"][-1].any()
     yield Finding(
         "rounded_updates",
         "The updates round away",
@@ -60,7 +59,7 @@ def rounded_updates(evidence: Evidence) -> Findings:
         f"{some_of(layers)}.",
         "keep the parameters in float32, and cast them inside the model."
         if is_narrow
-        else "raise the learning rate, and keep the parameters in float32.",
+        else "raise the learning rate, and check that its schedule has not run out.",
         serious=True,
         layers=layers,
     )
