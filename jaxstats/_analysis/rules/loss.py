@@ -76,11 +76,21 @@ def diverging_loss(evidence: Evidence) -> Findings:
         )
 
 
+def _steep_rises(loss: Curve, least: float) -> list[int]:
+    """The places that may begin a jump: in a long, noisy log, few of them."""
+    changes = np.abs(np.diff(loss.values))
+    blocks = np.pad(changes, (0, -len(changes) % _BEFORE_A_JUMP), "reflect")
+    noise = np.median(blocks.reshape(-1, _BEFORE_A_JUMP), 1).repeat(_BEFORE_A_JUMP)
+    earlier = np.concatenate([noise[:_BEFORE_A_JUMP], noise])[5 : len(loss)]
+    rises = loss.smooth[5:] - loss.smooth[:-5]
+    return list(map(int, np.flatnonzero(rises > np.maximum(least, 4 * earlier)) + 5))
+
+
 def _jumps(loss: Curve) -> list[tuple[int, int, float]]:
     """The first and last place of each, and the level before it."""
     smooth, found, free_from = loss.smooth, list[tuple[int, int, float]](), 10
     least = 0.1 * abs(loss.start)
-    for start in (np.flatnonzero(smooth[5:] - smooth[:-5] > least) + 5).tolist():
+    for start in _steep_rises(loss, least):
         if start < free_from:
             continue
         before = loss.values[max(start - _BEFORE_A_JUMP, 0) : start - 2]
@@ -88,11 +98,13 @@ def _jumps(loss: Curve) -> list[tuple[int, int, float]]:
         level = np.quantile(before, 0.75)
         margin = max(8 * noise_of(before), 0.4 * abs(level), least)
         if smooth[start] - level > margin:
-            back = np.flatnonzero(smooth[start:] < level + margin / 2)
-            if not len(back):
+            is_back = (
+                i for i in range(start, len(loss)) if smooth[i] < level + margin / 2
+            )
+            if (back := next(is_back, None)) is None:
                 break
-            found.append((start, start + back[0] - 1, np.median(before)))
-            free_from = start + back[0]
+            found.append((start, back - 1, float(np.median(before))))
+            free_from = back
     return found
 
 
