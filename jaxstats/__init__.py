@@ -30,6 +30,7 @@ from jaxstats._optim.recorder import FlightRecorder
 from jaxstats._optim.state import Outcome
 from jaxstats._optim.telemetry import Telemetry, telemetry
 from jaxstats._optim.track import track
+from jaxstats._watch.watch import watch
 from jaxstats.metrics._definition import MetricDefinition, NumericAttributes
 
 __all__ = [
@@ -75,4 +76,5 @@ __all__ = [
     "track",
     "unless_skipped",
     "value_and_grad",
+    "watch",
 ]

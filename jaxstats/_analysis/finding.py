@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from jaxstats._core.display import printable
+from jaxstats._core.explanation import Explanation
 
 ENOUGH = 30  # Logged steps, before a trend counts.
 _NAMED = 5
@@ -22,6 +23,7 @@ class Finding:
       steps: the first and the last step concerned.
       serious: whether it spoils the run.
       layers: the names of all the layers concerned, the worst first.
+      explanation: where the first NaN came from, if the log holds that.
     """
 
     kind: str
@@ -31,6 +33,7 @@ class Finding:
     advice: str
     serious: bool = False
     layers: tuple[str, ...] = ()
+    explanation: Explanation | None = None
 
     def _lines(self) -> list[str]:
         first, last = self.steps
@@ -39,10 +42,16 @@ class Finding:
         return list(map(printable, (title, self.evidence, f"Try: {self.advice}")))
 
     def __repr__(self) -> str:
-        return "\n  ".join(self._lines())
+        title, evidence, advice = self._lines()
+        explained = repr(self.explanation).splitlines() if self.explanation else []
+        return "\n  ".join([title, evidence, *(explained or [advice])])
 
     def _repr_html_(self) -> str:
-        return "<p><b>{}</b><br>{}<br>{}</p>".format(*map(html.escape, self._lines()))
+        title, evidence, advice = map(html.escape, self._lines())
+        if self.explanation:
+            explained = self.explanation._repr_html_()
+            return f"<p><b>{title}</b><br>{evidence}</p>{explained}"
+        return f"<p><b>{title}</b><br>{evidence}<br>{advice}</p>"
 
 
 Findings = Iterator[Finding]

@@ -61,24 +61,29 @@ def _incident(saved: Json) -> Incident:
         layers,
         probes,
         _explanation(saved.get("explanation")),
+        saved.get("note", ""),
+        saved.get("earliest_step"),
+        saved.get("restored_step"),
     )
 
 
 def _incidents(
     manifest: Manifest, ends: dict[int, float]
 ) -> tuple[list[Incident], list[Incident]]:
-    """Those that stand, and those of abandoned steps."""
+    """Those that stand, and those of abandoned steps. A rollback always stands."""
     kept: dict[int, Incident] = {}
-    abandoned = []
+    abandoned, rollbacks = [], []
     for saved in manifest.incidents.values():
-        if saved["step"] < ends.get(saved["segment"], math.inf):
+        if saved.get("restored_step") is not None:
+            rollbacks.append(_incident(saved))
+        elif saved["step"] < ends.get(saved["segment"], math.inf):
             earlier = kept.get(saved["step"])
             # After a resume, the recorder gives its incidents again, unexplained.
             if saved.get("explanation") or not (earlier and earlier.explanation):
                 kept[saved["step"]] = _incident(saved)
         else:
             abandoned.append(_incident(saved))
-    return [kept[step] for step in sorted(kept)], abandoned
+    return sorted([*kept.values(), *rollbacks], key=lambda x: x.step), abandoned
 
 
 def _definition(key: str, saved: Json) -> MetricDefinition:

@@ -19,7 +19,7 @@ def _is_array(leaf: object) -> bool:
     return is_nan or isinstance(leaf, (jax.Array, jax.Ref))
 
 
-def _positional_names(fn: Callable[..., object], count: int) -> list[str]:
+def positional_names(fn: Callable[..., object], count: int) -> list[str]:
     try:
         parameters = list(inspect.signature(fn).parameters.values())
     except (TypeError, ValueError):
@@ -46,7 +46,7 @@ class Arguments:
         self.leaves: list[object] = []
         self.paths: list[str] = []
         names = {
-            SequenceKey(i): x for i, x in enumerate(_positional_names(fn, len(args)))
+            SequenceKey(i): x for i, x in enumerate(positional_names(fn, len(args)))
         }
         names |= {DictKey(name): name for name in kwargs}
         first = SequenceKey(0) if args else DictKey(next(iter(kwargs), ""))

@@ -6,20 +6,23 @@ from collections.abc import Callable, Sequence
 from typing import Generic, TypeVar
 
 Item = TypeVar("Item")
-_LINGER = 0.1  # Seconds. A batch costs hardly more to write than one record does.
 
 
 class Backlog(Generic[Item]):
     """Unlike an executor's, its thread still works while Python exits.
 
     `handle` gets the waiting items, and returns how many of the first it has dealt
-    with.
+    with. A batch costs hardly more than one item, so it lingers some seconds for more.
     """
 
     def __init__(
-        self, name: str, limit: int, handle: Callable[[Sequence[Item]], int]
+        self,
+        name: str,
+        limit: int,
+        handle: Callable[[Sequence[Item]], int],
+        linger: float = 0.1,
     ) -> None:
-        self._limit, self._handle = limit, handle
+        self._limit, self._handle, self._linger = limit, handle, linger
         self._items: deque[Item] = deque()
         self._changed = threading.Condition()
         self._num_added = self._num_done = self._num_awaited = 0
@@ -68,7 +71,7 @@ class Backlog(Generic[Item]):
         with self._changed:
             self._changed.wait_for(lambda: self._items or self._is_stopped)
             self._changed.wait_for(
-                lambda: self._is_urgent() or self._is_stopped, _LINGER
+                lambda: self._is_urgent() or self._is_stopped, self._linger
             )
             return bool(self._items)
 

@@ -3,6 +3,7 @@
 import os
 import pathlib
 import struct
+import textwrap
 import time
 from collections.abc import Iterator
 from typing import Any, BinaryIO
@@ -57,6 +58,7 @@ class TensorBoardWriter:
         self._directory = pathlib.Path(directory)
         self._key_choice = KeyChoice(keys)
         self._file: BinaryIO | None = None
+        self._alerts: list[Any] = []
         # A restart drops all tags from its step on. So a resumed run announces it only
         # once a tag comes again, which tells training from a value logged at step 0.
         self._unannounced: list[tuple[int, Scalars]] | None = None
@@ -77,6 +79,24 @@ class TensorBoardWriter:
         if self._unannounced is not None:
             self._unannounced.append((step, chosen))
         self._write_scalars(step, chosen)
+
+    def alert(self, step: int, title: str, text: str, serious: bool) -> None:
+        """Writes a finding for the Text tab, where indented Markdown stays text."""
+        if self._file is None:
+            self._open()
+        event = self._protos.Event(step=step)
+        # A restart hides later steps, but the reason for a rollback must stay.
+        self._alerts.append(event)
+        event.summary.value.add(
+            tag=f"findings/{title}",
+            metadata={"plugin_data": {"plugin_name": "text"}},
+            tensor={
+                "dtype": "DT_STRING",
+                "string_val": [textwrap.indent(text, "    ").encode()],
+            },
+        )
+        self._write(event)
+        self.flush()
 
     def rewind(self, step: int) -> None:
         if self._file is None:
@@ -99,6 +119,10 @@ class TensorBoardWriter:
                 step=first_step, session_log={"status": self._protos.SessionLog.START}
             )
         )
+        for event in self._alerts:
+            if event.step >= first_step:
+                event.step = first_step - 1
+                self._write(event)
         for step, scalars in self._unannounced or ():
             if step >= first_step:
                 self._write_scalars(step, scalars)

@@ -1,5 +1,6 @@
 """The arithmetic of a clock: from the times of calls to those of their steps."""
 
+from collections import deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -7,6 +8,9 @@ import numpy as np
 
 from jaxstats._core.count import from_words, to_words
 from jaxstats._core.snapshot import APART, SOURCE_UNITS, Timing, TrainingSnapshot
+from jaxstats._host.stopwatch import Lap, Pause
+
+CALLS_KEPT = 1024
 
 
 def set_apart(timing: Timing, kind: str, nanoseconds: int) -> Timing:
@@ -68,6 +72,81 @@ class Call(NamedTuple):
             np.full(like.shape, x, like.dtype)
             for x, like in zip(timing, snapshot.timing, strict=True)
         )
+
+
+def _median_and_p95(values: Sequence[float]) -> np.ndarray:
+    """As `np.percentile`, which would take longer than all the other bookkeeping."""
+    last = len(values) - 1
+    return np.interp([0.5 * last, 0.95 * last], np.arange(last + 1), np.sort(values))
+
+
+class Ledger:
+    """Accounts for all time, as that of steps or as time apart."""
+
+    def __init__(self) -> None:
+        self.latest: TrainingSnapshot | None = None  # Stamped.
+        self._recent_ms: deque[float] = deque(maxlen=CALLS_KEPT)
+        self._early_pauses: list[tuple[str, int]] = []
+        self._mark = 0  # All time up to here is accounted for.
+
+    def book(
+        self, before: TrainingSnapshot, after: TrainingSnapshot, laps: Sequence[Lap]
+    ) -> Call:
+        """Books calls of equal length as one. A call that compiled must come alone."""
+        timing = self._timing_before(before, laps[0].called)
+        wall, device = 0, []
+        for lap in laps:
+            # The device was free, and had its orders.
+            start = max(lap.called, self._mark)
+            ready = max(lap.ready, start)
+            if lap.compiled or lap.compiled_before:
+                end = ready if lap.compiled else start
+                timing, self._mark = set_apart(timing, "compile", end - self._mark), end
+            wall, self._mark = wall + ready - self._mark, ready
+            device.append(ready - start)
+        call = Call(before._replace(timing=timing), int(after.step_count), self._mark)
+        steps = (call.last_step - int(before.step_count)) / len(laps)
+        if steps > 0 and not laps[0].compiled:
+            step_ms = self._step_ms(timing, [x / steps / 1e6 for x in device])
+            call = call._replace(
+                timed=True, wall=wall, device=sum(device), step_ms=step_ms
+            )
+        self.latest = after._replace(timing=call.timing_of(after))
+        return call
+
+    def book_pause(self, pause: Pause) -> Call | None:
+        length = pause.end - pause.start
+        if self.latest is None:
+            self._early_pauses.append((pause.reason, length))
+            return None
+        self._mark += length
+        timing = set_apart(self.latest.timing, pause.reason, length)
+        self.latest = self.latest._replace(timing=timing)
+        return Call(self.latest, int(self.latest.step_count), pause.end)
+
+    def _step_ms(self, timing: Timing, new: list[float]) -> np.ndarray:
+        self._recent_ms.extend(new)
+        extremes = [*new, *(timing.step_ms[:2] if timing.timed_steps else ())]
+        middle = _median_and_p95(self._recent_ms)
+        return np.array([min(extremes), max(extremes), *middle, new[-1]])
+
+    def _timing_before(self, before: TrainingSnapshot, called: int) -> Timing:
+        latest = self.latest
+        if latest is not None and before.step_count == latest.step_count:
+            return latest.timing
+        unaccounted = max(called - self._mark, 0)
+        self._mark += unaccounted
+        if latest is not None and before.step_count > latest.step_count:
+            # Steps were made behind our back.
+            timing = Call(latest, int(before.step_count), called).timing_of(before)
+            return set_apart(timing, "other", unaccounted)
+        # A new run, or one restored from a checkpoint: its own times carry on.
+        timing, stamped = before.timing, int(from_words(before.timing.stamped_at_words))
+        downtime = called - stamped
+        for reason, length in self._early_pauses:
+            timing, downtime = set_apart(timing, reason, length), downtime - length
+        self._early_pauses = []
+        return set_apart(timing, "downtime", max(downtime, 0) if stamped else 0)
 
 
 def look_up(calls: Sequence[Any], snapshot: TrainingSnapshot) -> Timing:

@@ -26,7 +26,10 @@ _EVERYTHING = KeyChoice(None)
 
 
 class Writer(Protocol):
-    """It may also have `flush()`, `rewind(step)`, `fail()` and `close()`."""
+    """It may also have `flush()`, `rewind(step)`, `fail()` and `close()`.
+
+    `watch` hands its findings to `alert(step, title, text, serious)`, if there is one.
+    """
 
     def write_scalars(self, step: int, scalars: Scalars, /) -> None: ...
 
@@ -91,6 +94,10 @@ class Outputs:
     def write_incidents(self, incidents: Iterable[Incident]) -> None:
         with self._lock:
             self.store.write_incidents(incidents)
+
+    def alert(self, step: int, title: str, text: str, serious: bool) -> None:
+        with self._lock, contextlib.ExitStack() as stack:
+            _queue_calls(stack, self._writers, "alert", step, title, text, serious)
 
     def rewind(self, step: int) -> None:
         with self._lock, contextlib.ExitStack() as stack:

@@ -1,6 +1,7 @@
 """A progress bar, as a writer."""
 
 import datetime
+import importlib.util
 import math
 import sys
 import time
@@ -8,7 +9,6 @@ from collections.abc import Mapping
 from typing import Any, TextIO
 
 from jaxstats._core.checks import check_number
-from jaxstats._host.extras import import_extra
 from jaxstats._host.key_choice import KeyChoice
 
 _FIGURES = {
@@ -17,22 +17,33 @@ _FIGURES = {
     "scale": ("/guard/loss_scale", ".8g"),
     "skips": ("/guard/skipped_steps", "d"),
 }
+_KEYS = (
+    *(end[1:] for *ends, _ in _FIGURES.values() for end in ends),
+    *("step_count", "progress/epoch", "progress/total_epochs", "progress/total_steps"),
+    *("time/wall_ms_per_step", "!layers/*"),
+)
+
+
+def _tqdm() -> Any:
+    if importlib.util.find_spec("tqdm") is None:
+        return None
+    return importlib.import_module("tqdm.auto").tqdm
 
 
 class ProgressBar:
     """Shows epoch, step, loss, gradient norm, loss scale, skips, rate and ETA.
 
-    In a terminal or notebook it is a tqdm bar. When the output is piped, it prints a
-    plain line at most every `interval` seconds, and one at the end. Of vmapped runs it
-    shows the first.
+    In a terminal or notebook it is a tqdm bar. When the output is piped, or tqdm is
+    not installed, it prints a plain line at most every `interval` seconds, and one at
+    the end. Of vmapped runs it shows the first.
     """
 
     def __init__(self, file: TextIO | None = None, *, interval: float = 5.0) -> None:
         check_number("interval", interval, "at least 0", lambda x: x >= 0)
         self._file, self._interval = file or sys.stderr, interval
         is_live = self._file.isatty() or (file is None and "ipykernel" in sys.modules)
-        self._tqdm = import_extra("tqdm.auto", "progress").tqdm if is_live else None
-        self._key_choice = KeyChoice("!layers/*")
+        self._tqdm = _tqdm() if is_live else None
+        self._key_choice = KeyChoice(_KEYS)
         self._bar: Any = None
         self._step, self._scalars = 0, dict[str, Any]()
         self._first: tuple[int, float] | None = None
@@ -42,6 +53,9 @@ class ProgressBar:
         if step >= self._step or any(key.endswith("/step_count") for key in scalars):
             self._unshown |= step != self._step or not self._scalars
             self._step, self._scalars = step, self._scalars | dict(scalars)
+
+    def alert(self, step: int, title: str, text: str, serious: bool) -> None:
+        self._print(text)
 
     def rewind(self, step: int) -> None:
         self._step, self._first = step, None
@@ -57,6 +71,12 @@ class ProgressBar:
             self._show(time.monotonic())
         if self._bar is not None:
             self._bar.close()
+
+    def _print(self, text: str) -> None:
+        if self._tqdm:
+            self._tqdm.write(text, file=self._file)
+        else:
+            print(text, file=self._file, flush=True)
 
     def _find(self, *ends: str) -> Any:
         return next(
@@ -98,7 +118,7 @@ class ProgressBar:
         total = self._find("/progress/total_steps") or None
         line, self._printed_at, self._unshown = self._line(total, now), now, False
         if self._tqdm is None:
-            print(line, file=self._file, flush=True)
+            self._print(line)
             return
         if self._bar is None:
             self._bar = self._tqdm(

@@ -22,15 +22,18 @@ class RowNames:
     """Rows that have no names go under their numbers."""
 
     def __init__(self, names: Names) -> None:
+        self.are_given = names is not None
         self._shared: tuple[str, ...] | None = None
         self._own: dict[str, tuple[str, ...]] = {}
         if isinstance(names, Mapping):
-            self._own = {
-                f"{key}/layers/".lstrip("/"): _checked(x) for key, x in names.items()
-            }
+            self.add(names)
         elif names is not None:
             self._shared = _checked(names)
         self._assigned: dict[tuple[str, int], tuple[str, ...]] = {}
+
+    def add(self, names: Mapping[str, Sequence[str]]) -> None:
+        for key, own in names.items():
+            self._own[f"{key}/layers/".lstrip("/")] = _checked(own)
 
     def assign(self, sizes: Mapping[str, int]) -> dict[str, tuple[str, ...]]:
         """The names for so many rows under each prefix, such as "critic/layers/"."""

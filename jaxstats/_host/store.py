@@ -74,8 +74,7 @@ class Store:
 
     def write_incidents(self, incidents: Iterable[Incident]) -> None:
         added = {
-            f"{self._segment}:{x.step}": dataclasses.asdict(x)
-            | {"segment": self._segment}
+            self._key(x): dataclasses.asdict(x) | {"segment": self._segment}
             for x in incidents
         }
         for key, incident in added.items():  # The recorder gives each one many times.
@@ -126,6 +125,10 @@ class Store:
         self._amend(
             definitions=definitions, configs=configs, status="running", error=None
         )
+
+    def _key(self, incident: Incident) -> str:
+        key = f"{self._segment}:{incident.step}"
+        return key if incident.restored_step is None else f"{key}:rollback"
 
     def _amend(self, **changes: Json) -> None:
         manifest = dataclasses.replace(self._manifest, **changes)

@@ -1,8 +1,10 @@
 """Taking records off the device without waiting for it."""
 
 import dataclasses
+import functools
+import itertools
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 import jax
@@ -12,6 +14,7 @@ from jax.tree_util import PyTreeDef
 
 from jaxstats._core.axes import replicated
 
+S = TypeVar("S")
 T = TypeVar("T")
 
 
@@ -54,7 +57,24 @@ def _pack(arrays: list[jax.Array]) -> tuple[list[jax.Array], _Slots]:
     return packs, _Slots(tuple(slots))
 
 
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Structure:
+    structure: PyTreeDef
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _pack_result(
+    fn: Callable[[S], object], tree: S
+) -> tuple[list[jax.Array], _Slots, _Structure]:
+    leaves, structure = jax.tree.flatten(fn(tree))
+    packs, slots = _pack(leaves)
+    return packs, slots, _Structure(structure)
+
+
 def _local(x: jax.Array) -> jax.Array:
+    if not isinstance(x, jax.Array):
+        return x
     if x.is_fully_replicated:
         return x.addressable_data(0)
     if not x.is_fully_addressable:
@@ -135,11 +155,26 @@ class Copy(Generic[T]):
             structure, tuple((i, _type_of(x)) for i, x in on_host.items()), slots
         )
 
+    @classmethod
+    def of(cls, fn: Callable[[S], T], arrays: S) -> "Copy[T]":
+        """As `Copy(fn(arrays))`, in one compiled call."""
+        if jax.process_count() > 1:
+            arrays = jax.tree.map(_local, arrays)
+        copy = cls.__new__(cls)
+        with jax.set_mesh(None):
+            copy._packs, found, result = _pack_result(fn, arrays)
+        copy._from_host, copy.layout = [], Layout(result.structure, (), found.slots)
+        return copy
+
     def is_ready(self) -> bool:
         return all(pack.is_ready() for pack in self._packs)  # type: ignore[attr-defined]
 
     def wait(self) -> list[np.ndarray]:
         return [np.asarray(pack) for pack in self._packs]
+
+    def leading(self, count: int) -> Iterator[np.ndarray]:
+        """The first arrays from the device, which is quicker than the whole tree."""
+        return itertools.islice(_unpacked(self.wait(), self.layout.slots), count)
 
     @property
     def tree(self) -> T:

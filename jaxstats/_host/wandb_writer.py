@@ -67,6 +67,13 @@ class WandbWriter:
             self._has_warned = True
             warnings.warn(_CROWDED, stacklevel=2)
 
+    def alert(self, step: int, title: str, text: str, serious: bool) -> None:
+        if self._run is None:
+            self._start()
+        level = "ERROR" if serious else "WARN"
+        # W&B takes no more characters than these.
+        self._run.alert(title=title[:64], text=text[:4096], level=level)
+
     def fail(self) -> None:
         self._exit_code = 1
 

@@ -53,13 +53,16 @@ def non_finite_cause(outcome: int, loss: float, norm: float) -> str | None:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Incident:
-    """A spike or a non-finite step.
+    """A spike, a non-finite step, or a rollback by `watch`.
 
     Attributes:
       step, outcome, batch_id, loss, norm: of the step itself.
       before: the steps before it, each with `step`, `loss`, `norm` and `loss_scale`.
       layers, probes: each with `name`, `norm`, its `recent` level and their `ratio`.
       explanation: add what `explain` found with `dataclasses.replace`, to store it too.
+      note: what `watch` has to add, such as where it saved the batch.
+      earliest_step: set if it is only known to lie between this step and `step`.
+      restored_step: the step that a rollback went back to.
     """
 
     step: int
@@ -67,10 +70,18 @@ class Incident:
     batch_id: int | None
     loss: float
     norm: float
-    before: tuple[Moment, ...]
-    layers: tuple[Level, ...]
-    probes: tuple[Level, ...]
+    before: tuple[Moment, ...] = ()
+    layers: tuple[Level, ...] = ()
+    probes: tuple[Level, ...] = ()
     explanation: Explanation | None = None
+    note: str = ""
+    earliest_step: int | None = None
+    restored_step: int | None = None
+
+    @property
+    def is_non_finite(self) -> bool:
+        cause = non_finite_cause(self.outcome, self.loss, self.norm)
+        return cause is not None and self.restored_step is None
 
     @property
     def source(self) -> str | None:
@@ -98,6 +109,9 @@ class Incident:
 
     @property
     def summary(self) -> str:
+        if self.restored_step is not None:
+            back = f"rolled back to step {self.restored_step}"
+            return f"step {self.step}: {back}. {printable(self.note)}"
         what = (
             non_finite_cause(self.outcome, self.loss, self.norm)
             or f"spike to a norm of {cell(self.norm)}"
@@ -106,22 +120,20 @@ class Incident:
         fate = "applied" if self.outcome == Outcome.APPLIED else "not applied"
         if self.outcome == Outcome.OVERFLOW and math.isfinite(self.loss):
             fate += ", and lower loss scales have not helped"
-        if self.explanation:
-            return f"step {self.step}: {what}{batch}, {fate}."
-        if self.source is not None:
-            return (
-                f"step {self.step}: {what}{batch}, {fate}. It first shows in "
-                f"{printable(self.source)}."
-            )
+        where = f"step {self.step}"
+        if self.earliest_step is not None:
+            where = f"within steps {self.earliest_step} to {self.step}"
+        event = f"{where}: {what}{batch}, {fate}."
+        if self.source is not None and not self.explanation:
+            event += f" It first shows in {printable(self.source)}."
+        if self.source is not None or self.explanation or self.note:
+            return f"{event} {printable(self.note)}".strip()
         bad = sum(not math.isfinite(layer.norm) for layer in self.layers)
         spread = f": {bad} of {len(self.layers)} layers are non-finite" if bad else ""
         advice = "" if self.probes else " Probes of the activations may show it."
         if non_finite_cause(self.outcome, self.loss, self.norm):
             advice = " jaxstats.explain names the line, given the step and that batch."
-        return (
-            f"step {self.step}: {what}{batch}, {fate}. The source cannot be "
-            f"located{spread}.{advice}"
-        )
+        return f"{event} The source cannot be located{spread}.{advice}"
 
     def _tables(self) -> list[tuple[list[str], list[list[object]]]]:
         trail: list[list[object]] = [

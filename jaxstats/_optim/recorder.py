@@ -65,6 +65,11 @@ def _backing_off_failed(record: Telemetry) -> jax.Array:
     return (record.outcome == Outcome.OVERFLOW.value) & too_long
 
 
+def has_failed(record: Telemetry) -> jax.Array:
+    """Whether a step was skipped for a NaN or infinity that is no routine overflow."""
+    return is_non_finite(record.outcome) | _backing_off_failed(record)
+
+
 def _with_verdict(frame: Frame, record: Telemetry, gradient_norms: jax.Array) -> Frame:
     """Gives the frame of a call what was found out when its window closed."""
     return frame._replace(
@@ -195,7 +200,7 @@ class FlightRecorder:
             norms,
             old.levels,
         )
-        failed = is_non_finite(record.outcome) | _backing_off_failed(record)
+        failed = has_failed(record)
         # A tracker skips nothing, and a guard cannot see a loss that it was not given.
         bad_loss = ~jnp.isfinite(loss)
         unseen = bad_loss | (record.applied & ~record.gradients.is_healthy)

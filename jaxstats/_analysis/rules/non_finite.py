@@ -6,8 +6,10 @@ from jaxstats._analysis.evidence import Evidence
 from jaxstats._analysis.finding import Finding, Findings, span
 from jaxstats._analysis.run import Run
 from jaxstats._core.display import cell
+from jaxstats._core.explanation import Explanation
 from jaxstats._optim.state import STALL_STREAK, Outcome, is_non_finite
 
+NON_FINITE_STEPS = "Non-finite steps"
 _EXPLAIN = (
     "call jaxstats.explain(step, *arguments) on the first such step, which names the "
     "line."
@@ -50,7 +52,13 @@ def _where_it_began(evidence: Evidence, step: int) -> str:
     return ""
 
 
-def _advice(evidence: Evidence) -> str:
+def advice_from(explanation: Explanation) -> str:
+    return explanation.remedy or f"look at {explanation.file}:{explanation.line}."
+
+
+def _advice(evidence: Evidence, explanation: Explanation | None) -> str:
+    if explanation:
+        return advice_from(explanation)
     if evidence.signals.prefix is None:
         return (
             "run the first such step again with checks for NaN; in JAX, "
@@ -63,13 +71,18 @@ def non_finite(evidence: Evidence) -> Findings:
     signals = evidence.signals
     bad, scale = ~np.isfinite(signals.norm), signals.at(signals.scale_key)
     outcome = signals.own("guard/outcome")
-    steps = np.union1d(
-        signals.steps[bad | is_non_finite(outcome)], _bad_losses(evidence)
-    )
+    # Of a scanned chunk, the log may have only the last step's telemetry.
+    hidden = [x.step for x in evidence.run.incidents if x.earliest_step is not None]
+    seen = signals.steps[bad | is_non_finite(outcome)]
+    steps = np.unique(np.array([*seen, *_bad_losses(evidence), *hidden], np.int64))
     if not len(steps):
         yield from _non_finite_evaluation(evidence)
         return
     start = f"the first is step {steps[0]}.{_where_it_began(evidence, steps[0])}"
+    if steps[0] in hidden:
+        start = f"the first is in the chunk that ends on step {steps[0]}."
+    explanations = (x.explanation for x in evidence.run.incidents if x.step == steps[0])
+    explanation = next(filter(None, explanations), None)
     stuck = np.flatnonzero(bad[1:] & bad[:-1] & (scale[1:] == scale[:-1]))
     if len(stuck) >= STALL_STREAK - 1:
         yield Finding(
@@ -78,8 +91,9 @@ def non_finite(evidence: Evidence) -> Findings:
             span(signals.steps[[stuck[0], stuck[-1] + 1]]),
             f"The scale stayed at {cell(scale[stuck[-1]])}, and {bad.sum()} steps had "
             f"non-finite gradients; {start}",
-            _advice(evidence),
+            _advice(evidence, explanation),
             serious=True,
+            explanation=explanation,
         )
         return
     # A few that were skipped, or that training went on from, have done no harm.
@@ -92,12 +106,13 @@ def non_finite(evidence: Evidence) -> Findings:
     )
     yield Finding(
         "non_finite",
-        "Non-finite steps",
+        NON_FINITE_STEPS,
         span(steps),
         "The gradient norm, the loss or the update was NaN or infinite on "
         f"{len(steps)} step(s); {start}",
-        _advice(evidence),
+        _advice(evidence, explanation),
         serious=bool(is_last or is_often or (signals.own("guard/stalled") == 1).any()),
+        explanation=explanation,
     )
 
 
@@ -110,7 +125,7 @@ def stalled(evidence: Evidence) -> Findings:
             "Training stalled",
             span(steps),
             f"The guard skipped up to {longest:.0f} steps in a row.",
-            "mend the cause above, and go back to a checkpoint from before the first "
-            "of them.",
+            "mend what makes them non-finite, and go back to a checkpoint from before "
+            "the first of them.",
             serious=True,
         )

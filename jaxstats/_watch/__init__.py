@@ -1,0 +1,1 @@
+"""`watch`: the parts of jaxstats, put together around a user's step."""

@@ -1,0 +1,105 @@
+"""All that is written of a watched run, from opening its log to the closing report."""
+
+import contextlib
+import functools
+import pathlib
+from collections.abc import Callable, Iterator
+
+from jaxstats._analysis.diagnose import each_guard
+from jaxstats._analysis.diagnosis import Diagnosis
+from jaxstats._analysis.finding import Finding
+from jaxstats._analysis.own_logs import RunDirectory
+from jaxstats._analysis.report import page
+from jaxstats._analysis.run import Run
+from jaxstats._core.progress import Progress
+from jaxstats._host.logger import RunLogger
+from jaxstats._host.outputs import Writer
+from jaxstats._host.progress_bar import ProgressBar
+from jaxstats._host.row_names import Names
+from jaxstats._host.stopwatch import Pause, Stopwatch
+from jaxstats._host.transfer import Copy
+from jaxstats._watch.checkups import Checkups, is_told_by_replay
+from jaxstats._watch.scribe import Scribe
+from jaxstats._watch.totals import Totals
+from jaxstats._watch.voice import Voice
+
+REPORT = "report.html"
+
+
+class Journal:
+    def __init__(
+        self,
+        directory: pathlib.Path,
+        progress: Progress,
+        *,
+        counts_work: bool,
+        writers: list[Writer],
+        layer_names: Names,
+        config: object,
+        on_finding: Callable[[Finding], object] | None,
+    ) -> None:
+        bar = next((x for x in writers if isinstance(x, ProgressBar)), None)
+        if bar is None:
+            writers = [bar := ProgressBar(), *writers]
+        totals = Totals(progress, counts_work)
+        self.directory, self._shown_as = directory.absolute(), directory
+        self.logger = RunLogger(
+            directory,
+            writers=writers,
+            progress=progress,
+            layer_names=layer_names,
+            config=config,
+        )
+        outputs = self.logger._pipeline and self.logger._pipeline.outputs
+        self.voice, self.stopwatch = Voice(bar, outputs, on_finding), Stopwatch()
+        checkups = Checkups(progress.total_steps)
+        self.scribe = Scribe(self.directory, self.logger, totals, checkups, self.voice)
+
+    def log(self, record: object) -> None:
+        with self.voice.failures_of("logging"):
+            copy = Copy(record)
+            self.scribe.add(lambda: self.scribe.log(copy.tree))
+
+    @contextlib.contextmanager
+    def pause(self, reason: str) -> Iterator[None]:
+        """Within it, the log is up to date and the scribe is at rest."""
+        with self.stopwatch.pause(reason, self._book):
+            self.flush()
+            yield
+
+    def flush(self) -> None:
+        self.scribe.wait()
+        with self.voice.failures_of("writing the log"):
+            self.logger.flush()
+
+    def diagnosis(self) -> Diagnosis:
+        self.flush()
+        run = RunDirectory(self.directory).read()
+        return Diagnosis(run, each_guard(run))
+
+    def close(self, error: BaseException | None) -> None:
+        voice, diagnosis = self.voice, None
+        try:
+            self.scribe.add(self.scribe.log_early_records)
+            if voice.outputs:
+                with voice.failures_of("diagnosing"):
+                    diagnosis = self.diagnosis()
+                    for finding in diagnosis.findings:
+                        if not is_told_by_replay(finding):
+                            voice.announce(finding)
+        finally:
+            self.scribe.stop()
+            self.stopwatch.thread.shutdown(wait=False)
+            with voice.failures_of("closing the log"):
+                self.logger._close(error)
+        if diagnosis:
+            with voice.failures_of("writing the report"):
+                self._report(diagnosis.run.refresh(), diagnosis.verdict)
+        voice.recall_failures()
+
+    def _report(self, run: Run, verdict: str) -> None:
+        (self.directory / REPORT).write_text(page(run, each_guard(run)), "utf-8")
+        self.voice.say(f"{verdict} The report is {self._shown_as / REPORT}")
+
+    def _book(self, pause: Pause) -> None:
+        self.scribe.add(functools.partial(self.scribe.totals.ledger.book_pause, pause))

@@ -1,0 +1,129 @@
+"""One line around a training step."""
+
+import contextlib
+import dataclasses
+import os
+import pathlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Generic, ParamSpec, Self, TypeVar
+
+from jaxstats._analysis.finding import Finding
+from jaxstats._core.checks import check_integer, require
+from jaxstats._core.progress import Progress
+from jaxstats._host.outputs import Writer
+from jaxstats._host.row_names import Names
+from jaxstats._watch.follower import Follower
+from jaxstats._watch.journal import Journal
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Watched(Generic[P, T]):
+    """Within its `with` block, it is called as the step is."""
+
+    def __init__(self, start: Callable[[], Follower]) -> None:
+        self._start = start
+        self._follower: Follower | None = None
+
+    def __enter__(self) -> Self:
+        if self._follower is not None:
+            raise RuntimeError("This watch is open already. Enter it once at a time.")
+        self._follower = self._start()
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        follower, self._follower = self._open(), None
+        follower.close(error)
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
+        return self._open().call(args, kwargs)  # type: ignore[return-value]
+
+    def log(self, record: object) -> None:
+        """Logs a dict of numbers, such as {"valid/loss": x}, at the latest step."""
+        self._open().journal.log(record)
+
+    @contextlib.contextmanager
+    def pause(self, reason: str = "other") -> Iterator[None]:
+        """Keeps a block out of the rates: an "evaluation", "checkpoint" or "other".
+
+        It first waits for the steps so far and writes their log, so a checkpoint from
+        inside it is never ahead of the log.
+        """
+        follower = self._open()
+        with follower.journal.pause(reason):
+            follower.explain_failures(waits=True)
+            yield
+
+    def _open(self) -> Follower:
+        if self._follower is None:
+            raise RuntimeError(
+                "A watched step works inside its block: "
+                "with jaxstats.watch(step, directory) as step: ..."
+            )
+        return self._follower
+
+
+def watch(
+    step: Callable[P, T],
+    directory: str | os.PathLike[str],
+    *,
+    total_steps: int = 0,
+    config: object = None,
+    writers: Iterable[Writer] = (),
+    rollback: bool = False,
+    on_finding: Callable[[Finding], object] | None = None,
+    progress: Progress | None = None,
+    loss: str | None = None,
+    layer_names: Names = None,
+    replay_bytes: int = 2**28,
+) -> Watched[P, T]:
+    """Logs and diagnoses a run while it trains, explains its NaNs, and reports on it.
+
+    Use it as `with watch(train_step, "runs/first") as step:`, and call `step` as you
+    would `train_step`. `step.log(record)` adds an evaluation, and `step.pause(reason)`
+    keeps its time out of the rates.
+
+    Args:
+      step: takes one step or scans a chunk, and returns the loss, alone or in a dict.
+        It returns the guard's state too, or changes NNX objects in place.
+      directory: for the log and `report.html`. A run that it holds is resumed from the
+        step that the guard has counted to.
+      total_steps: for the progress bar; 0 if unknown.
+      config, writers: as in `RunLogger`. A `ProgressBar` is added unless there is one.
+      rollback: undoes a lasting divergence, by returning an earlier state. The first
+        argument and the first result must be the whole state.
+      on_finding: gets each `Finding` once, on any thread.
+      progress: gives epochs, and the samples and tokens that rates are counted in.
+      loss: the key of the loss among the results, if its name does not tell.
+      layer_names: as in `RunLogger`, if they cannot be found.
+      replay_bytes: the most memory that arguments may take up while they are kept for
+        `explain`. With 0, no step is replayed.
+    """
+    require(callable(step), "step", step, "a function", "Write watch(step, directory).")
+    require(isinstance(rollback, bool), "rollback", rollback, "True or False")
+    require(
+        loss is None or isinstance(loss, str), "loss", loss, "a key, such as 'elbo'"
+    )
+    is_function = on_finding is None or callable(on_finding)
+    require(is_function, "on_finding", on_finding, "a function of a Finding")
+    require(isinstance(progress, Progress | None), "progress", progress, "a Progress")
+    require(isinstance(writers, Iterable), "writers", writers, "a list of writers")
+    check_integer("total_steps", total_steps, 0)
+    check_integer("replay_bytes", replay_bytes, 0, 2**63 - 1)
+    plan = progress or Progress()
+    plan = dataclasses.replace(plan, total_steps=total_steps or plan.total_steps)
+
+    def start() -> Follower:
+        journal = Journal(
+            pathlib.Path(directory),
+            plan,
+            counts_work=progress is not None,
+            writers=list(writers),
+            layer_names=layer_names,
+            config=config,
+            on_finding=on_finding,
+        )
+        return Follower(step, journal, loss, rollback, replay_bytes)
+
+    return Watched(start)

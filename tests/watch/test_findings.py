@@ -1,0 +1,123 @@
+"""What `watch` says while the run trains."""
+
+import io
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import jaxstats as js
+from tests.helpers import origin_line
+from tests.watch.trainer import STEP, Watched, batches, init, loss_fn, make_step, plain
+
+
+def test_a_single_nan_is_explained_once_everywhere(tmp_path):
+    writer = js.TensorBoardWriter(tmp_path / "tb")
+    seen = Watched(tmp_path / "run", batches(60, zeros_at=[12, 40]), writers=[writer])
+    (finding,) = seen.findings
+    assert (finding.steps, finding.explanation.line) == ((12, 12), origin_line(loss_fn))
+    assert seen.printed.count("size = jnp.linalg.norm(prediction)") == 1
+    assert [(x.step, x.explanation.operation) for x in seen.run.incidents] == [(12, "sqrt"), (40, "sqrt")]
+    assert "batches/step-12.npz" in seen.run.incidents[0].note
+    saved = np.load(tmp_path / "run/batches/step-12.npz")
+    np.testing.assert_array_equal(saved["batch/y"], next(batches(1, 11, zeros_at=[12]))["y"])
+    events = EventAccumulator(str(tmp_path / "tb")).Reload()
+    ((text,),) = map(events.Tensors, events.Tags()["tensors"])
+    assert text.step == 12 and b"jnp.linalg.norm" in text.tensor_proto.string_val[0]
+
+
+def test_a_loader_may_fill_its_buffer_again(tmp_path):
+    def refilled():
+        buffer = next(batches(1))
+        for batch in batches(9, zeros_at=[5]):
+            buffer["x"][:] = batch["x"]
+            yield buffer
+
+    def step(state, batch):
+        return jax.block_until_ready(STEP(state, batch))
+
+    assert Watched(tmp_path, refilled(), step).run.incidents[0].explanation.operation == "sqrt"
+
+
+def test_a_stall_is_told_while_it_lasts(tmp_path):
+    findings = []
+    with js.watch(STEP, tmp_path, on_finding=findings.append) as step:
+        plain(step, init(), batches(80, zeros_at=range(40, 81)))
+        with step.pause():
+            assert {"non_finite", "stalled"} <= {x.kind for x in findings}
+    assert sorted(x.kind for x in findings) == ["non_finite", "stalled"]
+
+
+def test_a_bad_setting_is_told_while_it_trains(tmp_path):
+    tx, findings = js.guard(optax.adam(0.02, eps=100.0), health=js.Health(every=10)), []
+    with js.watch(jax.jit(make_step(tx)), tmp_path, on_finding=findings.append) as step:
+        plain(step, init(tx), batches(150))
+        with step.pause():
+            assert [x.kind for x in findings] == ["eps_dominates"]
+    assert len(findings) == 1
+
+
+def test_the_bad_part_of_a_window_is_the_one_replayed_and_overflows_are_not(tmp_path):
+    tx = js.guard(optax.sgd(0.01), accumulate=3, scaler=js.GradScaler(2.0**127, max_scale=2.0**127))
+    seen = Watched(tmp_path, batches(60, zeros_at=range(44, 300, 3)), jax.jit(make_step(tx)), init(tx))
+    assert seen.run["guard/outcome"][2] == js.Outcome.OVERFLOW and seen.run["guard/applied"][41]
+    assert not [x for x in seen.run.incidents if x.step < 44]
+
+    tx = js.guard(optax.sgd(0.01), accumulate=3)
+    seen = Watched(tmp_path / "plain", batches(12, zeros_at=[5]), jax.jit(make_step(tx)), init(tx))
+    assert [(x.step, x.explanation.operation) for x in seen.run.incidents] == [(5, "sqrt")]
+
+
+def test_a_fault_that_does_not_come_back_is_said_so(tmp_path):
+    calls = []
+
+    def flaky(state, batch):
+        calls.append(None)
+        return STEP(state, batch | {"x": batch["x"] * (len(calls) != 3)})
+
+    seen = Watched(tmp_path, batches(5), flaky)
+    assert seen.run.incidents[0].explanation is None and "did not come back" in seen.printed
+
+
+def test_without_room_it_says_that_it_did_not_replay(tmp_path):
+    seen = Watched(tmp_path, batches(5, zeros_at=[3]), replay_bytes=0)
+    assert "replay_bytes has no room" in seen.printed and not (tmp_path / "batches").exists()
+
+
+@pytest.mark.parametrize("is_kept", [True, False])
+def test_a_state_that_the_nan_spoiled_is_not_blamed(tmp_path, is_kept):
+    tx = optax.chain(js.track(), optax.sgd(0.01))
+
+    def step(state, batch):
+        loss, grads = jax.value_and_grad(loss_fn)(state[0], batch)
+        updates, opt_state = tx.update(grads, state[1])
+        return (optax.apply_updates(state[0], updates), opt_state), {"loss": loss}
+
+    seen = Watched(tmp_path, batches(9, zeros_at=[4]), jax.jit(step), init(tx), replay_bytes=2**20 if is_kept else 4000)
+    first = seen.findings[0]
+    assert first.serious and first.steps == (4, 4)
+    assert first.explanation.operation == "sqrt" if is_kept else "the origin is lost" in first.evidence
+
+
+def test_failures_of_the_watching_are_told_and_training_goes_on(tmp_path):
+    class Full:
+        def write_scalars(self, step, scalars):
+            raise OSError("The disk is full")
+
+    def refuse(finding):
+        raise KeyError("no pager")
+
+    seen = Watched(tmp_path, batches(40, zeros_at=[3]), writers=[Full()], on_finding=refuse)
+    assert len(seen.losses) == len(seen.run["loss"]) == 40
+    assert "The disk is full" in seen.printed and "on_finding failed" in seen.printed
+
+
+def test_a_bad_record_is_told_and_costs_no_other(tmp_path):
+    with js.watch(STEP, tmp_path, writers=[js.ProgressBar(out := io.StringIO())]) as step:
+        plain(step, init(), batches(2))
+        step.log({"table": jnp.ones((2, 2))})
+        step.log({"valid/loss": 1.0})
+    assert "logging failed" in out.getvalue() and js.load(tmp_path)["valid/loss"].tolist() == [1]
