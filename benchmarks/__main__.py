@@ -16,6 +16,8 @@ SUITES = (
     "explain",
     "health",
     "diagnosis",
+    "rollback",
+    "watch",
     "statistics",
     "guard",
     "compilation",

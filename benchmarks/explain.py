@@ -57,9 +57,7 @@ def _demo_step() -> tuple[Callable[..., object], tuple[object, object]]:
     text = model.read_text()
     params = model.init(text.vocabulary)
     params["head"] *= 1e5
-    progress, recorder = js.Progress(10**6, 1000), js.FlightRecorder(js.layer_names(params))
-    carry = params, demo.TX.init(params), progress.init(), recorder.init()
-    return jax.jit(demo.make_step(progress, recorder)), (carry, model.sample(text.train, 1, 0)[0])
+    return jax.jit(demo.train_step), ((params, demo.TX.init(params)), model.sample(text.train, 1, 0)[0])
 
 
 def _timing() -> Row:

@@ -137,53 +137,67 @@ class Knobs(NamedTuple):
     bias_norm: float = 0.0  # The weight of the norm of some zeros, in the loss.
 
 
-@functools.cache
-def _compiled(build: Build) -> Callable[[Knobs, int], object]:
-    task = TASKS[build.task]()
+State = tuple[Params, optax.OptState]
 
-    def cast(params: Params) -> Params:
-        return optax.tree.cast(params, build.computed)
 
-    def train(knobs: Knobs, seed: int) -> object:
-        scaler = js.GradScaler(build.scale, max_scale=2.0**40) if build.scale else None
-        inner = OPTIMIZERS[build.optimizer](knobs.rate, knobs.eps)
-        tx, key = js.guard(inner, max_grad_norm=knobs.cap, scaler=scaler, health=True), jax.random.key(seed)
+class Trainer:
+    """Its methods are pure. `i` numbers the batches, from 1."""
+
+    def __init__(self, build: Build) -> None:
+        self.build, self.task = build, TASKS[build.task]()
+
+    def guard(self, knobs: Knobs) -> optax.GradientTransformationExtraArgs:
+        scaler = js.GradScaler(self.build.scale, max_scale=2.0**40) if self.build.scale else None
+        inner = OPTIMIZERS[self.build.optimizer](knobs.rate, knobs.eps)
+        return js.guard(inner, max_grad_norm=knobs.cap, scaler=scaler, health=True)
+
+    def init(self, knobs: Knobs, seed: int) -> State:
+        key = jax.random.key(seed)
         params = {
             name: jax.random.normal(jax.random.fold_in(key, -1 - i & 0xFFFF), shape)
             * (len(shape) > 1)
             * knobs.init
             / np.prod(shape[:-1]) ** 0.5
-            for i, (name, shape) in enumerate(task.shapes.items())
+            for i, (name, shape) in enumerate(self.task.shapes.items())
         }
         params["up"] *= knobs.init_of_up
-        state, params = tx.init(params), optax.tree.cast(params, build.stored)
+        return optax.tree.cast(params, self.build.stored), self.guard(knobs).init(params)
 
+    def step(self, state: State, i: int, knobs: Knobs, seed: int) -> tuple[State, dict[str, jax.Array]]:
         def objective(params: Params, batch: object) -> jax.Array:
             zeros = params["up"].astype(jnp.float32) * 0 + (knobs.bias_norm == 0)
-            return knobs.loss_weight * task.loss(cast(params), batch) + knobs.bias_norm * jnp.linalg.norm(zeros)
+            loss = self.task.loss(optax.tree.cast(params, self.build.computed), batch)
+            return knobs.loss_weight * loss + knobs.bias_norm * jnp.linalg.norm(zeros)
 
-        def step(carry: tuple[Params, optax.OptState], i: jax.Array) -> tuple[object, object]:
-            params, state = carry
-            batch = task.sample(
-                jax.random.fold_in(key, i), (i >= 150) & (i < 150 + knobs.junk_steps), knobs.num_examples
-            )
-            loss, grads = js.value_and_grad(objective, state)(params, batch)
-            grads = optax.tree.scale(jnp.where(i == 120, knobs.shock, 1), optax.tree.cast(grads, jnp.float32))
-            updates, state = tx.update(grads, state, params, value=loss)
-            return (optax.apply_updates(params, updates), state), (
-                {"loss": loss / knobs.loss_weight},
-                js.telemetry(state),
-            )
+        params, opt_state = state
+        is_junk = (i >= 150) & (i < 150 + knobs.junk_steps)
+        batch = self.task.sample(jax.random.fold_in(jax.random.key(seed), i), is_junk, knobs.num_examples)
+        loss, grads = js.value_and_grad(objective, opt_state)(params, batch)
+        grads = optax.tree.scale(jnp.where(i == 120, knobs.shock, 1), optax.tree.cast(grads, jnp.float32))
+        updates, opt_state = self.guard(knobs).update(grads, opt_state, params, value=loss)
+        return (optax.apply_updates(params, updates), opt_state), {"loss": loss / knobs.loss_weight}
 
-        def epoch(carry: tuple[Params, optax.OptState], steps: jax.Array) -> tuple[object, object]:
-            carry, records = jax.lax.scan(step, carry, steps)
-            scores = jax.lax.map(
-                lambda key: task.score(cast(carry[0]), task.sample(key, False, 2**30)),
-                jax.random.split(jax.random.key(99), 8),
-            )
-            return carry, (records, scores.mean())
+    def evaluate(self, params: Params, batches: int = 8) -> jax.Array:
+        def score(key: jax.Array) -> jax.Array:
+            return self.task.score(optax.tree.cast(params, self.build.computed), self.task.sample(key, False, 2**30))
 
-        return jax.lax.scan(epoch, (params, state), jnp.arange(1, STEPS + 1).reshape(EVALUATIONS, -1))[1]
+        return jax.lax.map(score, jax.random.split(jax.random.key(99), batches)).mean()
+
+
+@functools.cache
+def _compiled(build: Build) -> Callable[[Knobs, int], object]:
+    trainer = Trainer(build)
+
+    def train(knobs: Knobs, seed: int) -> object:
+        def step(state: State, i: jax.Array) -> tuple[State, object]:
+            state, metrics = trainer.step(state, i, knobs, seed)
+            return state, (metrics, js.telemetry(state[1]))
+
+        def epoch(state: State, steps: jax.Array) -> tuple[State, object]:
+            state, records = jax.lax.scan(step, state, steps)
+            return state, (records, trainer.evaluate(state[0]))
+
+        return jax.lax.scan(epoch, trainer.init(knobs, seed), jnp.arange(1, STEPS + 1).reshape(EVALUATIONS, -1))[1]
 
     return jax.jit(train)
 

@@ -27,10 +27,12 @@ def train(seed: jax.Array, rate: jax.Array, cap: jax.Array) -> Any:
     return jax.lax.scan(step, (PARAMS, tx.init(PARAMS)), jax.random.normal(jax.random.key(seed), (100, 32, 4)))[1]
 
 
-grid = jnp.meshgrid(jnp.arange(3), jnp.array([0.01, 0.1]), jnp.array([0.1, 10.0]), indexing="ij")
+SWEEP = {"seed": [0, 1, 2], "rate": [0.01, 0.1], "cap": [0.1, 10.0]}
+grid = jnp.meshgrid(*map(jnp.array, SWEEP.values()), indexing="ij")
 records = jax.jit(jax.vmap(jax.vmap(jax.vmap(train))))(*grid)
-with js.RunLogger("runs/sweep", layer_names=js.layer_names(PARAMS)) as logger:
-    logger.log(records, axes=("seed", "rate", "cap", "step"))
+with js.RunLogger("runs/sweep", layer_names=js.layer_names(PARAMS), config=SWEEP) as logger:
+    logger.log(records, axes=(*SWEEP, "step"))  # The config has the values along each axis.
 
 run = js.load("runs/sweep")
 print("Final loss by rate (rows) and cap (columns):", run["loss"][-1].mean(0), sep="\n")
+print("To rank them all: jaxstats compare runs/sweep -o sweep.html")

@@ -6,14 +6,15 @@ import dataclasses
 import json
 import pathlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from time import sleep
 
 from jaxstats._analysis.audit import audit
-from jaxstats._analysis.diagnose import each_guard
+from jaxstats._analysis.comparison import Comparison
+from jaxstats._analysis.diagnose import Options, each_guard
 from jaxstats._analysis.diagnosis import Diagnosis
 from jaxstats._analysis.load import is_part_of_a_log, load
-from jaxstats._analysis.report import page
+from jaxstats._analysis.pages import comparing, report
 from jaxstats._analysis.run import Run, members
 from jaxstats._analysis.signals import Signals
 from jaxstats._core.checks import check_number
@@ -24,6 +25,7 @@ __all__ = ["main"]
 
 
 _FOLLOW_SECONDS = 2.0
+_WAYS = {"higher": 1, "lower": -1}
 
 
 def _log_flags() -> argparse.ArgumentParser:
@@ -78,16 +80,22 @@ def _parser() -> argparse.ArgumentParser:
         "--fail-on-spike", action="store_true", help="fail if there is a spike"
     )
     check.add_argument("--json", action="store_true", help="print one JSON object")
-    report = commands.add_parser(
+    page = commands.add_parser(
         "report", parents=[common], help="write one HTML page about a log"
     )
-    report.add_argument(
+    page.add_argument(
         "-o",
         "--output",
         type=pathlib.Path,
         default="report.html",
         help="default: report.html",
     )
+    compare = commands.add_parser("compare", help="rank runs, and overlay their curves")
+    add = compare.add_argument
+    add("runs", nargs="+", metavar="RUN", help="a run directory, a sweep or a log")
+    add("--metric", metavar="KEY", help="what to rank by (default: the training loss)")
+    add("--better", choices=_WAYS, help="for a metric whose direction is not known")
+    add("-o", "--output", type=pathlib.Path, metavar="PAGE", help="write a page too")
     return parser
 
 
@@ -104,11 +112,20 @@ def _history(args: argparse.Namespace) -> NormHistory | None:
     )
 
 
+def _options(args: argparse.Namespace) -> Options:
+    if args.max_grad_norm is not None:
+        check_number("--max-grad-norm", args.max_grad_norm)
+    options = Options(
+        key=args.key, loss_key=args.loss_key, max_grad_norm=args.max_grad_norm
+    )
+    if args.command != "diagnose":
+        options |= Options(clipped_key=args.clipped_key, history=_history(args))
+    return options
+
+
 def _diagnose(args: argparse.Namespace) -> int:
     def diagnosed(run: Run) -> Diagnosis:
-        return Diagnosis(
-            run, each_guard(run, args.key, args.loss_key, args.max_grad_norm)
-        )
+        return Diagnosis(run, each_guard(run, **_options(args)))
 
     def show(diagnosis: Diagnosis) -> None:
         indent = None if args.follow else 1  # Following prints one object on each line.
@@ -136,8 +153,9 @@ def _diagnose(args: argparse.Namespace) -> int:
     return int(diagnosis.is_serious)
 
 
-def _audit(args: argparse.Namespace, signals: dict[str, Signals]) -> int:
-    audits = {label: audit(s) for label, s in signals.items()}
+def _audit(args: argparse.Namespace) -> int:
+    options, run = _options(args), load(args.log, step_key=args.step_key)
+    audits = {label: audit(Signals(x, **options)) for label, x in members(run).items()}
     failures = {
         label: x.failures(args.allow_non_finite, args.fail_on_spike)
         for label, x in audits.items()
@@ -155,38 +173,54 @@ def _audit(args: argparse.Namespace, signals: dict[str, Signals]) -> int:
     return int(any(failures.values()))
 
 
-def _report(args: argparse.Namespace, run: Run, signals: dict[str, Signals]) -> int:
-    if is_part_of_a_log(args.output, pathlib.Path(args.log)):
+def _write(output: pathlib.Path, page: Callable[[], str], logs: Sequence[str]) -> None:
+    if any(is_part_of_a_log(output, pathlib.Path(log)) for log in logs):
         raise ValueError(
-            f"{args.output} is the log itself, or part of one. Give -o another file."
+            f"{output} is the log itself, or part of one. Give -o another file."
         )
-    content = page(run, signals)
-    args.output.parent.mkdir(parents=True, exist_ok=True)
-    args.output.write_text(content, "utf-8")
-    print(printable(f"Wrote {args.output}"))
+    content = page()
+    output.parent.mkdir(parents=True, exist_ok=True)
+    output.write_text(content, "utf-8")
+    print(printable(f"Wrote {output}"))
+
+
+def _report(args: argparse.Namespace) -> int:
+    options, run = _options(args), load(args.log, step_key=args.step_key)
+    _write(args.output, lambda: report.page(run, options), [args.log])
+    return 0
+
+
+def _short_names(logs: Sequence[str]) -> list[str]:
+    """Without the folders and the file name that they all share."""
+    parts = [pathlib.Path(log).absolute().parts for log in logs]
+    while all(len(x) > 1 for x in parts) and len({x[0] for x in parts}) == 1:
+        parts = [x[1:] for x in parts]
+    while all(len(x) > 1 for x in parts) and len({x[-1] for x in parts}) == 1:
+        parts = [x[:-1] for x in parts]
+    return [str(pathlib.Path(*x)) for x in parts]
+
+
+def _compare(args: argparse.Namespace) -> int:
+    runs = dict(zip(_short_names(args.runs), map(load, args.runs), strict=True))
+    comparison = Comparison(runs, args.metric, _WAYS.get(args.better, 0))
+    comparison.check()
+    print(comparison.as_text())
+    if args.output:
+        _write(args.output, lambda: comparing.page(comparison), args.runs)
     return 0
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command with these arguments, and returns its exit code."""
     args = _parser().parse_args(argv)
+    commands = {
+        "diagnose": _diagnose,
+        "audit": _audit,
+        "report": _report,
+        "compare": _compare,
+    }
     try:
-        if args.max_grad_norm is not None:
-            check_number("--max-grad-norm", args.max_grad_norm)
-        if args.command == "diagnose":
-            return _diagnose(args)
-        names = ("key", "clipped_key", "loss_key", "max_grad_norm")
-        options = {name: getattr(args, name) for name in names}
-        history, run = _history(args), load(args.log, step_key=args.step_key)
-        signals = {
-            label: Signals(member, history=history, **options)
-            for label, member in members(run).items()
-        }
-        return (
-            _audit(args, signals)
-            if args.command == "audit"
-            else _report(args, run, signals)
-        )
+        return commands[args.command](args)
     except (ValueError, OSError, ImportError) as error:
         message = (
             f"{error.filename}: {error.strerror}."

@@ -1,13 +1,18 @@
 """Figures of a loaded run. Each function takes or makes axes, and returns them."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxstats._analysis import figures
+from jaxstats._analysis.comparison import direction_of
+from jaxstats._analysis.figures import curves, drawing, guard, layers, overlay
+from jaxstats._analysis.figures.drawing import Axes
 from jaxstats._analysis.run import Run, checked, members
 from jaxstats._analysis.signals import Signals
+from jaxstats._analysis.sweeps import named_members
 from jaxstats._core.checks import require
 from jaxstats._core.history import NormHistory
 from jaxstats._host.extras import import_extra
@@ -25,13 +30,13 @@ def _new_axes(*heights: float) -> Any:
     return pyplot.subplots(len(heights), sharex=True, squeeze=False, **options)[1][:, 0]
 
 
-def _step_axes(ax: Any, height: float = 2.8) -> Any:
+def _step_axes(ax: Axes | None, height: float = 2.8) -> Axes:
     ax = _new_axes(height)[0] if ax is None else ax
     ax.set_xlabel("Step")
     return ax
 
 
-def _needs(found: Any, run: Run, what: str) -> None:
+def _needs(found: object, run: Run, what: str) -> None:
     if not found:
         raise ValueError(f"{run.source} has no {what}.")
 
@@ -53,7 +58,7 @@ def overview(
       history: replays another spike rule in place of the recorded one.
     """
     signals = Signals(run, key=key, max_grad_norm=max_grad_norm, history=history)
-    panels = figures.overview_panels(signals)
+    panels = guard.overview_panels(signals)
     _needs(panels, run, "loss or gradient norm under a usual name. Pass key=")
     axes = _new_axes(*(height for _, height in panels)) if axes is None else axes
     require(
@@ -68,7 +73,7 @@ def overview(
     return axes
 
 
-def layer_heatmap(run: Run, ax: Any = None, *, key: str | None = None) -> Any:
+def layer_heatmap(run: Run, ax: Axes | None = None, *, key: str | None = None) -> Axes:
     """Draws each layer's gradient norm by step."""
     signals = Signals(run, key=key)
     _needs(
@@ -76,59 +81,63 @@ def layer_heatmap(run: Run, ax: Any = None, *, key: str | None = None) -> Any:
         run,
         "per-layer rows. Train with guard(..., layers=True)",
     )
-    figures.heatmap(signals, ax := _step_axes(ax, figures.heatmap_height(signals)))
+    layers.norms(signals, ax := _step_axes(ax, layers.height(len(signals.layers()))))
     return ax
 
 
-def update_ratio(run: Run, ax: Any = None, *, key: str | None = None) -> Any:
+def update_ratio(run: Run, ax: Axes | None = None, *, key: str | None = None) -> Axes:
     """Draws the norm of each applied update over that of the parameters."""
     signals = Signals(run, key=key)
-    watched = signals.own_key("guard/update_norm") and signals.own_key(
-        "guard/param_norm"
-    )
     _needs(
-        watched,
+        guard.has_update_ratio(signals),
         run,
         "update and parameter norms. Train with guard(..., watch=('updates', "
         "'params'))",
     )
-    figures.update_ratio(signals, ax := _step_axes(ax))
+    guard.update_ratio(signals, ax := _step_axes(ax))
     return ax
 
 
-def throughput(run: Run, ax: Any = None) -> Any:
+def throughput(run: Run, ax: Axes | None = None) -> Axes:
     """Draws the work done per second of wall time and of device time."""
     _needs(
-        figures.timing_prefix(checked(run)) is not None,
+        curves.timing_prefix(checked(run)) is not None,
         run,
         "timed steps. Log snapshots with RunLogger(..., clock=clock)",
     )
-    figures.throughput(next(iter(members(run).values())), ax := _step_axes(ax))
+    curves.throughput(next(iter(members(run).values())), ax := _step_axes(ax))
     return ax
 
 
-def compare(runs: Run | Mapping[str, Run], key: str, ax: Any = None) -> Any:
-    """Draws `key` for runs given by name, and for each vmapped run in them."""
+def compare(runs: Run | Mapping[str, Run], key: str, ax: Axes | None = None) -> Axes:
+    """Draws `key` for runs given by name, and for each vmapped run in them.
+
+    A run that diverges leaves the range, at a triangle. Over ten runs are smoothed.
+    """
     require(
         isinstance(runs, Mapping),
         "runs",
         type(runs),
         "a Run, or a dict of them by name",
     )
-    ax, lines = _step_axes(ax), {}
+    series, styles = [], overlay.styles()
     for name, run in ({"": runs} if isinstance(runs, Run) else runs).items():
-        for label, member in members(run).items():
-            lines[f"{name} {label}".strip() or run.source] = figures.line(
-                ax, member.steps(key), member[key]
-            )
-        ax.set_ylabel(figures.axis_label(run, key))
-    names = [figures.literal(name) for name in lines]
+        for label, (member, _) in named_members(checked(run)).items():
+            label = drawing.literal(f"{name} {label}".strip() or run.source)
+            steps, values = member.steps(key), member[key]
+            series.append(overlay.Series(label, steps, values, next(styles)))
+    require(bool(series), "runs", runs, "at least one run")
+    columns = 1 + (len(series) > 20)
+    ax = _step_axes(ax, max(2.8, 0.21 * len(series) / columns))
     ax.legend(
-        lines.values(),
-        names,
+        overlay.overlay(series, direction_of(run, key), ax),
+        [x.label for x in series],
         loc="upper left",
         bbox_to_anchor=(1, 1),
+        ncols=columns,
+        handlelength=3,
         frameon=False,
         fontsize="small",
     )
+    ax.set_ylabel(drawing.axis_label(run, key))
     return ax

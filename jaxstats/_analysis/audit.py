@@ -26,6 +26,19 @@ _IN_WORDS = {
 }
 
 
+def spike_lines(s: Signals) -> list[str]:
+    """The highest ones, in the order of their steps."""
+    spikes = np.flatnonzero(s.is_spike)
+    highest = spikes[np.argsort(-s.norm[spikes], kind="stable")[:_SHOWN_SPIKES]]
+    lines = [
+        f"step {s.steps[i]}: norm {cell(s.norm[i])}, threshold {cell(s.threshold[i])}"
+        for i in np.sort(highest)
+    ]
+    if rest := len(spikes) - len(highest):
+        lines.append(f"and {rest} lower ones, which audit --json lists")
+    return lines
+
+
 @dataclasses.dataclass(frozen=True)
 class Audit:
     signals: Signals
@@ -102,21 +115,6 @@ class Audit:
         ]
         return ["Gradient norms", ""], rows
 
-    def spike_lines(self, limit: int = _SHOWN_SPIKES) -> list[str]:
-        """The highest ones, in the order of their steps."""
-        s, spikes = self.signals, np.flatnonzero(self.signals.is_spike)
-        shown = np.sort(spikes[np.argsort(-s.norm[spikes], kind="stable")[:limit]])
-        lines = [
-            f"step {s.steps[i]}: norm {cell(s.norm[i])}, threshold "
-            f"{cell(s.threshold[i])}"
-            for i in shown
-        ]
-        if len(spikes) > limit:
-            lines.append(
-                f"and {len(spikes) - limit} lower ones, which audit --json lists"
-            )
-        return lines
-
     def verdict(self, failures: list[str]) -> str:
         if failures:
             return f"FAILED: {'; '.join(failures)}."
@@ -154,7 +152,7 @@ class Audit:
             "\n".join(map(printable, self.preamble())),
             text_table(*self.report_table()),
         ]
-        if spikes := self.spike_lines():
+        if spikes := spike_lines(self.signals):
             sections.append("\n  ".join(["Spikes", *spikes]))
         return "\n\n".join([*sections, *map(repr, self.findings)])
 

@@ -2,11 +2,15 @@
 
 import dataclasses
 import functools
+import re
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from jaxstats._analysis.keys import rank, users_keys
 from jaxstats._analysis.run import Run
+
+_CLOCKS = re.compile(r"(.*/)?(epoch|_?timestamp|_runtime|wall.time)", re.IGNORECASE)
 
 
 def noise_of(values: np.ndarray) -> float:
@@ -58,3 +62,13 @@ class Curve:
     def near(self, step: int) -> float:
         place = np.searchsorted(self.steps, step)
         return float(np.median(self.values[max(place - 3, 0) : place + 3]))
+
+
+def curve_keys(run: Run) -> list[str]:
+    """The user's keys that make a curve, with the learning rates first."""
+    keys = [
+        key
+        for key in users_keys(run)
+        if len(run.steps(key)) > 1 and run[key].ndim == 1 and not _CLOCKS.fullmatch(key)
+    ]
+    return sorted(keys, key=lambda key: rank(key, "rate") is None)

@@ -1,8 +1,8 @@
 """What looks wrong with a run, causes first, and what its log cannot tell."""
 
 import dataclasses
-import functools
 from collections.abc import Iterator
+from typing import TypedDict, Unpack
 
 import numpy as np
 
@@ -14,11 +14,14 @@ from jaxstats._analysis.rules import (
     non_finite,
     optimizer,
     precision,
+    rollback,
     speed,
     spikes,
 )
-from jaxstats._analysis.run import Run, members
+from jaxstats._analysis.run import Run, checked
 from jaxstats._analysis.signals import Signals, norm_keys
+from jaxstats._analysis.sweeps import named_members
+from jaxstats._core.history import NormHistory
 
 # A cause stands before what may be its symptoms.
 _RULES = (
@@ -35,6 +38,7 @@ _RULES = (
     optimizer.diverging_parameters,
     loss.not_learning,
     loss.overfitting,
+    rollback.rollbacks,
     loss.loss_jump,
     layers.layer_gradients,
     spikes.spike_burst,
@@ -104,41 +108,47 @@ def unchecked(signals: Signals) -> Iterator[str]:
         yield "the optimizer's epsilon: it has no second moment that jaxstats knows"
 
 
-def each_guard(
-    run: Run,
-    key: str | None = None,
-    loss_key: str | None = None,
-    max_grad_norm: float | None = None,
-) -> dict[str, Signals]:
+class Options(TypedDict, total=False):
+    """What a user may tell `Signals`."""
+
+    key: str | None
+    clipped_key: str | None
+    loss_key: str | None
+    max_grad_norm: float | None
+    history: NormHistory | None
+
+
+def each_guard(run: Run, **options: Unpack[Options]) -> dict[str, Signals]:
     """The signals of each vmapped run and each guard, under a label."""
     found = {}
-    for label, member in members(run).items():
-        signals = functools.partial(
-            Signals, member, loss_key=loss_key, max_grad_norm=max_grad_norm
-        )
-        keys = [] if key else norm_keys(member)
+    for label, (member, _) in named_members(checked(run)).items():
+        keys = [] if options.get("key") else norm_keys(member)
         if len(keys) < 2:
-            found[label] = signals(key=key)
+            found[label] = Signals(member, **options)
             continue
-        for own in keys:
-            name = own.removesuffix("grads/global_norm").rstrip("/")
-            found[f"{label} {name}".strip()] = signals(key=own)
+        for key in keys:
+            name = key.removesuffix("grads/global_norm").rstrip("/")
+            own: Options = {**options, "key": key}
+            found[f"{label} {name}".strip()] = Signals(member, **own)
     return found
 
 
-def findings_of_all(guards: dict[str, Signals]) -> list[Finding]:
+def findings_by_guard(guards: dict[str, Signals]) -> list[tuple[Finding, Signals]]:
     """What several guards of one run find in the loss that they share is said once."""
-    found: dict[tuple[int, Finding], list[str]] = {}
+    labels: dict[tuple[int, Finding], list[str]] = {}
     for label, signals in guards.items():
         for finding in findings_of(signals):
-            found.setdefault((id(signals.run), finding), []).append(label)
-    titled = [
-        dataclasses.replace(x, title=f"{names}: {x.title}")
-        if (names := ", ".join(filter(None, labels)))
-        else x
-        for (_, x), labels in found.items()
-    ]
-    return sorted(titled, key=lambda finding: not finding.serious)
+            labels.setdefault((id(signals.run), finding), []).append(label)
+    found = []
+    for (_, finding), own in labels.items():
+        if names := ", ".join(filter(None, own)):
+            finding = dataclasses.replace(finding, title=f"{names}: {finding.title}")
+        found.append((finding, guards[own[0]]))
+    return sorted(found, key=lambda pair: not pair[0].serious)
+
+
+def findings_of_all(guards: dict[str, Signals]) -> list[Finding]:
+    return [finding for finding, _ in findings_by_guard(guards)]
 
 
 def diagnose(
@@ -159,4 +169,5 @@ def diagnose(
       key, loss_key: the keys of the gradient norm and the loss, if names do not tell.
       max_grad_norm: the cap, for a log that does not hold it.
     """
-    return findings_of_all(each_guard(run, key, loss_key, max_grad_norm))
+    guards = each_guard(run, key=key, loss_key=loss_key, max_grad_norm=max_grad_norm)
+    return findings_of_all(guards)

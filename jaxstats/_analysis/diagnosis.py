@@ -16,9 +16,12 @@ def verdict_of(findings: list[Finding], signals: list[Signals]) -> str:
     if serious:
         return f"This run has a serious problem. {serious[0].title}."
     if findings:
-        return (
-            f"Nothing serious was found, but {len(findings)} thing(s) deserve a look."
+        many = (
+            "1 thing deserves"
+            if len(findings) == 1
+            else f"{len(findings)} things deserve"
         )
+        return f"Nothing serious was found, but {many} a look."
     if gaps := [gap for x in signals for gap in x.gaps]:
         return f"No verdict: {gaps[0]}"
     if any(x.loss_key is None for x in signals):
@@ -65,16 +68,16 @@ class Diagnosis:
 
     def items(self) -> dict[object, str]:
         """The findings and the incidents, by what stays the same as a run grows."""
-        found: dict[object, str] = {(x.kind, x.title): repr(x) for x in self.findings}
-        for incident in self.run.incidents:
-            explained = (
-                [repr(incident.explanation).replace("\n", "\n  ")]
-                if incident.explanation
-                else []
-            )
-            found[incident.step, bool(explained)] = "\n  ".join(
-                [incident.summary, *explained]
-            )
+        found: dict[object, str] = {
+            (x.kind, x.steps if x.kind == "rollback" else x.title): repr(x)
+            for x in self.findings
+        }
+        told = {None, *(x.explanation for x in self.findings)}
+        for incident in (x for x in self.run.incidents if x.restored_step is None):
+            lines, explanation = [incident.summary], incident.explanation
+            if explanation not in told:
+                lines += repr(explanation).splitlines()
+            found[incident.step, bool(explanation)] = "\n  ".join(lines)
         return found
 
     def heading(self) -> str:

@@ -1,5 +1,7 @@
 """The figures of `health` in a log, by examination and by layer."""
 
+import functools
+
 import numpy as np
 
 from jaxstats._analysis.signals import Signals
@@ -44,6 +46,11 @@ class Examinations:
             self._run[prefix + figure][self._entries] for prefix in self._prefixes
         ]
         return np.stack(columns, 1).astype(np.float64)
+
+    def total(self, figure: str) -> np.ndarray:
+        """The sum over all layers, of which it holds only one at a time."""
+        columns = (self._run[x + figure][self._entries] for x in self._prefixes)
+        return functools.reduce(np.add, (x.astype(np.float64) for x in columns))
 
     def share(self, by_layer: np.ndarray) -> np.ndarray:
         """The mean over all parameters."""

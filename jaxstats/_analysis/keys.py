@@ -4,7 +4,7 @@ import functools
 import re
 from collections.abc import Iterable
 
-from jaxstats.metrics._catalog import split_layer_key
+from jaxstats.metrics._catalog import definition_of, split_layer_key
 
 _NORM = (
     r"(grad(ient)?s?_?((global|total|l2|2|2_0)_)?norm(_total|_l2|_global)?"
@@ -34,6 +34,10 @@ _NOT_THE_NORM = re.compile(
     rf"(^|_)(max|min|clip|{_AFTER}|params?|weights?|updates?)_({_NORM})$"
 )
 _NOT_TRAINING = re.compile(r"(^|_)(eval|val|test|dev($|_)|best)")
+_WAYS = {
+    1: r"acc|accuracy|f1|precision|recall|auc|bleu|rewards?|returns?",
+    -1: r"loss|perplexity|ppl|nll|error|mse|rmse|mae|wer",
+}
 Rank = tuple[int, int, int]  # Lower is better: its cadence, its prefix and its pattern.
 
 
@@ -109,3 +113,16 @@ def evaluation_losses(keys: Iterable[str]) -> list[str]:
 
 def has_role(key: str) -> bool:
     return any(rank(key, role) is not None for role in ("norm", "loss", "step"))
+
+
+def users_keys(keys: Iterable[str]) -> list[str]:
+    """Those that are neither a step nor one of jaxstats's own figures."""
+    return [x for x in keys if definition_of(x) is None and rank(x, "step") is None]
+
+
+def direction_by_name(key: str) -> int:
+    """1 if higher is better, -1 if lower is, and 0 if its name does not tell."""
+    words = re.sub(r"_(step|epoch)$", "", _words(key))
+    return next(
+        (way for way, x in _WAYS.items() if re.search(rf"(^|_)({x})$", words)), 0
+    )

@@ -74,7 +74,7 @@ class Stopwatch:
     ) -> tuple[Copy[T], Future[Lap]]:
         """Ends a lap when `result` is ready. It may be donated, so a copy stands in."""
         arrays = (x for x in jax.tree.leaves(result) if isinstance(x, jax.Array))
-        is_ready = all(x.is_ready() for x in arrays)
+        is_ready = all(x.is_ready() for x in arrays)  # type: ignore[attr-defined]
         ready = self._read() if is_ready else None
         compiled, copied = self._has_compiled(), copy()
 

@@ -36,9 +36,10 @@ def labelled(names: list[str], paths: list[Path]) -> list[str]:
     if len(names) == 1:
         return [""]
     plain = ("opt_state", "inner_state", "inner_states")
+    start = int(len({path[:1] for path in paths}) == 1)  # They share an argument.
+    words = (spelled(path[start:]) for path in paths)
     places = [
-        "/".join(x for x in spelled(path) if not x.isdecimal() and x not in plain)
-        for path in paths
+        "/".join(x for x in xs if not (x.isdecimal() or x in plain)) for xs in words
     ]
     for labels in (names, places):
         if len(set(labels)) == len(labels) and all(labels):
@@ -58,7 +59,7 @@ def _may_be_state(node: object, path: Path, result: object) -> bool:
     ):
         return True
     is_last = path in ((), (SequenceKey(len(children(result)) - 1),))
-    return np.ndim(node) > 0 and not is_last
+    return getattr(node, "ndim", 0) > 0 and not is_last
 
 
 class Anatomy:

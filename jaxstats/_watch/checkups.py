@@ -18,8 +18,9 @@ _PATIENCE = {
 }
 
 
-def is_told_by_replay(finding: Finding) -> bool:
-    return finding.title.endswith(NON_FINITE_STEPS)
+def is_told_at_once(finding: Finding) -> bool:
+    """The training thread tells of these when it replays a step, or rolls back."""
+    return finding.kind == "rollback" or finding.title.endswith(NON_FINITE_STEPS)
 
 
 class Checkups:
@@ -40,5 +41,5 @@ class Checkups:
         self._due_at = time.monotonic() + (time.thread_time() - start) / _SHARE_OF_TIME
         for finding in found:
             has_lasted = finding.steps[1] >= self._patience.get(finding.kind, 0)
-            if has_lasted and not is_told_by_replay(finding):
+            if has_lasted and not is_told_at_once(finding):
                 yield finding

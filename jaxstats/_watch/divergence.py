@@ -31,7 +31,7 @@ class Band(NamedTuple):
 
 
 class Course:
-    """`high_for` counts the steps since the loss left its band; 0 while it is inside."""
+    """`high_for` counts the steps since the loss left its band; 0 while inside."""
 
     def __init__(self) -> None:
         self.band: Band | None = None

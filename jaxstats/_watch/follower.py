@@ -8,6 +8,7 @@ import numpy as np
 from jax.tree_util import SequenceKey
 
 from jaxstats._analysis.finding import Finding
+from jaxstats._analysis.rules import rollback
 from jaxstats._core.checks import is_traced
 from jaxstats._explain.arguments import positional_names
 from jaxstats._host.stopwatch import Start
@@ -19,8 +20,8 @@ from jaxstats._watch import replays
 from jaxstats._watch.anatomy import Anatomy, Named
 from jaxstats._watch.journal import Journal
 from jaxstats._watch.keeping import Keeper, Kept
-from jaxstats._watch.layer_search import parameter_trees
-from jaxstats._watch.paths import follow
+from jaxstats._watch.layer_search import trees_around
+from jaxstats._watch.paths import Path
 from jaxstats._watch.reading import Reader
 from jaxstats._watch.replays import Suspect, Suspects
 from jaxstats._watch.rollback import TRIES, Rollback, Verdict
@@ -62,6 +63,7 @@ class Follower:
         self._rollback: Rollback | None = None
         self._state: Named = {}  # After the latest call.
         self._has_begun = False
+        self._explained: Finding | None = None  # The latest that names a line.
 
     def call(self, args: tuple[object, ...], kwargs: Mapping[str, object]) -> object:
         inputs = dict(zip(self._names, args, strict=False)) | dict(kwargs)
@@ -121,11 +123,9 @@ class Follower:
         with self._voice.failures_of("finding the state and the guards"):
             anatomy = Anatomy(inputs, result)
             state, _ = anatomy.split(inputs, result)
-            trees: dict[str | None, list[object]] = {
-                label: list(parameter_trees(follow(state, place.path)))
-                for label, place in anatomy.places.items()
-            }
-            trees[None] = [x for part in state.values() for x in parameter_trees(part)]
+            paths: dict[str | None, Path] = {None: ()}
+            paths |= {label: place.path for label, place in anatomy.places.items()}
+            trees = {label: trees_around(state, path) for label, path in paths.items()}
             self.journal.scribe.outset = Outset(
                 count, bool(anatomy.mapped_shape), trees
             )
@@ -170,6 +170,7 @@ class Follower:
             finding, explanation and (explanation.file, explanation.line)
         )
         self.journal.logger.log_incidents([incident])
+        self._explained = finding if explanation else self._explained
 
     def _act(self, verdict: Verdict, call: Called, result: object) -> object:
         trouble, good, is_hopeless = verdict
@@ -177,14 +178,16 @@ class Follower:
             text = ""
             with self._voice.failures_of("diagnosing"):
                 text = self.journal.diagnosis().as_text() if self._voice.outputs else ""
+            if self._explained and call.signs.is_stalled:
+                text = f"{self._explained}\n\n{text}"  # Its step may be abandoned.
             raise RuntimeError(
                 f"{TRIES} rollbacks at the same place have not helped. "
                 f"{trouble.reason}\n\n{text}".strip()
             )
         if good is None:
             self._voice.advise(
-                f"{trouble.reason} {TRIES} rollbacks have not changed that and the "
-                "parameters look sound, so it is taken for a change in the data."
+                f"the loss rises again after {TRIES} rollbacks, and nothing else looks "
+                "wrong. That is taken for a change in the data, and training goes on."
             )
             return result
         with self._voice.failures_of("rolling back"), self.journal.pause("other"):
@@ -204,8 +207,5 @@ class Follower:
         incident = Incident(
             step, Outcome.APPLIED, None, loss, math.nan, note=reason, restored_step=back
         )
-        advice = "if it comes again, look at those batches and at the learning rate."
-        title = f"Rolled back to step {back}"
-        finding = Finding("rollback", title, (back + 1, step), reason, advice)
-        self._voice.announce(finding, occasion=object())
+        self._voice.announce(rollback.finding_of(incident), occasion=object())
         self.journal.logger.log_incidents([incident])

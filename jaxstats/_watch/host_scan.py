@@ -56,6 +56,7 @@ def scan_block(
     update: Callable[[Settings, State, Step], tuple[State, Result]],
     settings: Settings,
     state: State,
-    block: tuple[np.ndarray, Step],
+    block: tuple[np.ndarray, object],
 ) -> tuple[State, Result]:
+    """`block` is one of `blocks`: steps for `update`, but as NumPy arrays."""
     return on_host(_scan, update, settings, state, block)

@@ -1,15 +1,16 @@
 """All that is written of a watched run, from opening its log to the closing report."""
 
 import contextlib
+import dataclasses
 import functools
 import pathlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from jaxstats._analysis.diagnose import each_guard
 from jaxstats._analysis.diagnosis import Diagnosis
 from jaxstats._analysis.finding import Finding
 from jaxstats._analysis.own_logs import RunDirectory
-from jaxstats._analysis.report import page
+from jaxstats._analysis.pages.report import page
 from jaxstats._analysis.run import Run
 from jaxstats._core.progress import Progress
 from jaxstats._host.logger import RunLogger
@@ -18,7 +19,7 @@ from jaxstats._host.progress_bar import ProgressBar
 from jaxstats._host.row_names import Names
 from jaxstats._host.stopwatch import Pause, Stopwatch
 from jaxstats._host.transfer import Copy
-from jaxstats._watch.checkups import Checkups, is_told_by_replay
+from jaxstats._watch.checkups import Checkups, is_told_at_once
 from jaxstats._watch.scribe import Scribe
 from jaxstats._watch.totals import Totals
 from jaxstats._watch.voice import Voice
@@ -35,6 +36,7 @@ class Journal:
         counts_work: bool,
         writers: list[Writer],
         layer_names: Names,
+        definitions: Iterable[object],
         config: object,
         on_finding: Callable[[Finding], object] | None,
     ) -> None:
@@ -48,9 +50,10 @@ class Journal:
             writers=writers,
             progress=progress,
             layer_names=layer_names,
+            definitions=definitions,
             config=config,
         )
-        outputs = self.logger._pipeline and self.logger._pipeline.outputs
+        outputs = self.logger._pipeline.outputs if self.logger._pipeline else None
         self.voice, self.stopwatch = Voice(bar, outputs, on_finding), Stopwatch()
         checkups = Checkups(progress.total_steps)
         self.scribe = Scribe(self.directory, self.logger, totals, checkups, self.voice)
@@ -85,7 +88,7 @@ class Journal:
                 with voice.failures_of("diagnosing"):
                     diagnosis = self.diagnosis()
                     for finding in diagnosis.findings:
-                        if not is_told_by_replay(finding):
+                        if not is_told_at_once(finding):
                             voice.announce(finding)
         finally:
             self.scribe.stop()
@@ -98,7 +101,8 @@ class Journal:
         voice.recall_failures()
 
     def _report(self, run: Run, verdict: str) -> None:
-        (self.directory / REPORT).write_text(page(run, each_guard(run)), "utf-8")
+        run = dataclasses.replace(run, source=str(self._shown_as))
+        (self.directory / REPORT).write_text(page(run), "utf-8")
         self.voice.say(f"{verdict} The report is {self._shown_as / REPORT}")
 
     def _book(self, pause: Pause) -> None:

@@ -9,8 +9,8 @@ import numpy as np
 
 from jaxstats._core.layers import Grouping
 from jaxstats._core.leaves import is_measured, is_variable, unbox
-from jaxstats._watch.anatomy import is_monitor
-from jaxstats._watch.paths import children, holds, nodes, spelled
+from jaxstats._watch.anatomy import Named, is_monitor
+from jaxstats._watch.paths import Path, children, follow, holds, nodes, spelled
 
 _DEPTHS = (None, 1, 2, 3, 4, 5)
 _MOST_TRIES = 300
@@ -22,24 +22,32 @@ def _is_optimizers(node: object) -> bool:
 
 def _shapes(tree: object) -> object:
     def shape(x: object) -> jax.ShapeDtypeStruct | None:
-        is_array = hasattr(x, "shape") and is_measured(x)
-        return jax.ShapeDtypeStruct(np.shape(x), np.float32) if is_array else None
+        if hasattr(x, "shape") and is_measured(x):
+            return jax.ShapeDtypeStruct(x.shape, np.float32)
+        return None
 
     return jax.tree.map(shape, unbox(tree))
 
 
-def parameter_trees(node: object) -> Iterator[object]:
+def _parameter_trees(node: object) -> Iterator[object]:
     """The shapes of the largest subtrees that may have the form of the parameters."""
     nnx = sys.modules.get("flax.nnx")
     if nnx is not None and isinstance(node, nnx.Module):
         yield _shapes(nnx.state(node, nnx.Param))
     if is_monitor(node):
-        yield from parameter_trees(node.inner_state)  # type: ignore[attr-defined]
+        yield from _parameter_trees(node.inner_state)  # type: ignore[attr-defined]
     elif holds(node, _is_optimizers):
         for child in children(node).values():
-            yield from parameter_trees(child)
+            yield from _parameter_trees(child)
     elif not is_variable(node) and jax.tree.leaves(shapes := _shapes(node)):
         yield shapes
+
+
+def trees_around(state: Named, guard: Path) -> list[list[object]]:
+    """What may be a guard's parameters: in its own state, and then ever further out."""
+    around = (follow(state, guard[:end]) for end in range(len(guard), 0, -1))
+    anywhere = [x for part in state.values() for x in _parameter_trees(part)]
+    return [*(list(_parameter_trees(node)) for node in around), anywhere]
 
 
 def _groupings(tree: object) -> Iterator[Grouping]:
@@ -52,7 +60,7 @@ def _fit(tree: object, sizes: np.ndarray) -> tuple[str, ...] | None:
     """Frozen layers, and all before the first window closes, have a size of 0."""
     for grouping in _groupings(tree):
         try:
-            rows = grouping.rows(tree)
+            rows = grouping.rows(tree)  # type: ignore[arg-type]
         except ValueError:  # A scalar cannot be stacked.
             continue
         if len(rows.names) != len(sizes):

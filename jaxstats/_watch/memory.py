@@ -69,7 +69,7 @@ class Memory:
         steps = np.unique(
             np.concatenate([np.zeros(0, int), *(x.steps for x in tables)])
         )
-        columns = {}
+        columns: dict[str, Column] = {}
         for rows in tables:
             places = np.searchsorted(steps, rows.steps)
             columns |= {key: Column(places, x) for key, x in _series(rows)}

@@ -71,7 +71,7 @@ def _read(raw: tuple[Values, Values, dict[str, Stored | Telemetry]]) -> Reading:
         count = jnp.maximum(count, record.step_count.max())
         stalled |= record.stalled.ravel()[-1]
         if record.history is not None:
-            total += record.history.num_non_finite.max()
+            total += jnp.max(record.history.num_non_finite)
         if record.window_is_clean is not None:
             is_open = record.outcome == Outcome.ACCUMULATING.value
             spoiled |= (is_open & ~record.window_is_clean).ravel()[-1]
@@ -133,8 +133,8 @@ class Reader:
                 values["/".join(spelled(path)) if key in values else key] = number
         floats = (key for key, x in values.items() if x.dtype.kind not in "biu")
         loss: Values = {}
-        if key := self._loss_key(tuple(floats)):
-            loss["loss" if key.startswith(_UNNAMED) else key] = values.pop(key)
+        if found := self._loss_key(tuple(floats)):
+            loss["loss" if found.startswith(_UNNAMED) else found] = values.pop(found)
         shapes = {(), *(x.shape for x in loss.values())}
         values = {key: x for key, x in values.items() if x.shape in shapes}
         return Copy.of(_read, (loss, values, self._monitors(state, records)))

@@ -39,7 +39,7 @@ class Recording:
         """The new incidents that are worth storing."""
         stored = []
         for label, record in guards.items():
-            record = record._replace(step_count=steps.astype(np.int32), health=None)
+            record = record._replace(step_count=steps.astype(np.int32), health=None)  # type: ignore[arg-type]
             for incident in self._incidents(label, record, losses):
                 if label:
                     incident = dataclasses.replace(incident, note=f"Seen by {label}.")

@@ -64,9 +64,8 @@ class Suspects:
     def _judge(self, suspect: Suspect) -> Suspect | None:
         signs = suspect.call.signs
         previous, self._previous = self._previous, suspect.call
-        is_bad = signs.has_failed or bool(
-            previous and signs.num_non_finite > previous.signs.num_non_finite
-        )
+        earlier = previous.signs if previous else signs
+        is_bad = bool(signs.has_failed or signs.num_non_finite > earlier.num_non_finite)
         culprit = self._spoiler or suspect
         self._spoiler = culprit if signs.is_spoiled else None
         is_new = not self._is_in_streak
@@ -89,7 +88,7 @@ def _blames_later_state(explanation: Explanation, later: Named) -> bool:
 def replay(
     step: Callable[..., object], suspect: Suspect, state: Named
 ) -> tuple[Explanation | None, str]:
-    """What `explain` finds with the latest `state` for what was not kept; and a note."""
+    """What `explain` finds, and a note. `state` stands in for what was not kept."""
     kept = suspect.kept.arguments
     later = {name: state[name] for name in suspect.names if name in state.keys() - kept}
     if jax.process_count() > 1:
@@ -130,7 +129,7 @@ def save_batch(suspect: Suspect, anatomy: Anatomy, directory: pathlib.Path) -> s
 
 
 def unrecorded(call: Called, is_guarded: bool) -> Incident:
-    """An incident for a step whose telemetry stayed inside a chunk, or that has none."""
+    """An incident for a step whose telemetry stayed in its chunk, or that has none."""
     losses, steps = call.signs.losses, call.steps
     bad = np.flatnonzero(~np.isfinite(losses))
     step, loss, earliest = steps[-1], 0.0, steps[0] if len(steps) > 1 else None

@@ -30,6 +30,7 @@ class Trouble(NamedTuple):
     reason: str
     since: int
     is_rise: bool = False  # Which may have a good reason.
+    is_data: bool = False  # A good state did badly on the same batches.
 
 
 class Verdict(NamedTuple):
@@ -90,7 +91,7 @@ class Rollback:
                 since = self._step - self._stalled_for
                 return Trouble("The guard skipped every step.", since)
         elif self._has_stretch_ended(losses):
-            return Trouble("A stretch of bad batches has ended.", self._step, True)
+            return Trouble("A stretch of bad batches ended.", self._step, is_data=True)
         elif course.high_for >= _PATIENCE:
             return self._lasting_rise()
         elif saved and not course.high_for:
@@ -158,7 +159,7 @@ class Rollback:
     def _is_hopeless(self, trouble: Trouble, state: object) -> bool:
         """In a divergence the parameters grow, as they do not on new data."""
         if not trouble.is_rise:
-            return True
+            return not trouble.is_data
         before, now = self._good[0].saved.sizes.model, sizes_of(state).tree.model
         return math.isfinite(before) and not now <= _DIVERGED_GROWTH * before
 

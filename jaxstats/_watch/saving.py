@@ -50,7 +50,7 @@ def _uncommitted(x: jax.Array) -> jax.Array:
 
 
 class Saved:
-    """The copy is queued like any computation, so the next step may donate the state."""
+    """The copy is queued like any computation, so the next step may donate."""
 
     def __init__(self, state: object) -> None:
         leaves, self._structure = jax.tree.flatten(state)

@@ -9,6 +9,7 @@ from concurrent.futures import Future
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxstats._analysis.own_logs import RunDirectory
 from jaxstats._host.backlog import Backlog
@@ -51,7 +52,7 @@ class Outset:
     count: int | None  # The guards' highest before it, if the arguments have any.
     is_mapped: bool
     # For `find_names`, by a guard's label; None has those for any guard.
-    parameter_trees: Mapping[str | None, Sequence[object]]
+    parameter_trees: Mapping[str | None, Sequence[Sequence[object]]]
 
 
 Job = Callable[[], object]
@@ -182,7 +183,8 @@ class Scribe:
         if is_due and self._voice.outputs:
             self.check_up()
 
-    def _by_step(self, by_call: np.ndarray) -> np.ndarray:
+    def _by_step(self, by_call: ArrayLike) -> np.ndarray:
+        by_call = np.asarray(by_call)
         if self._is_chunked or by_call.shape[1] == 1:
             return by_call.ravel()
         with np.errstate(all="ignore"):
@@ -251,7 +253,7 @@ class Scribe:
         }
         if not row_names.are_given:
             for label, own in sizes.items():
-                names = find_names([trees.get(label, ()), trees.get(None, ())], own)
+                names = find_names(trees.get(label, trees[None]), own)
                 row_names.add({label: names or tuple(map(str, range(len(own))))})
                 if names is None:
                     self._voice.advise(

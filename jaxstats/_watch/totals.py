@@ -80,7 +80,7 @@ class Totals:
             "units": progress.sequence_length,
             "source": progress.source_units_per_sample,
         }
-        if is_known["source"]:
+        if is_known["source"]:  # Its keys have the word "units" too.
             del is_known["units"]
         self._unknown = [word for word, known in is_known.items() if not known]
 
@@ -130,17 +130,18 @@ class Totals:
         def mean(name: str) -> np.ndarray:
             return np.array([row.get(f"progress/{name}_mean_loss", 0), 0], np.float32)
 
-        self._snapshot = fresh._replace(
-            step_count=np.int32(step),
-            num_finite_losses=np.int32(seen),
-            num_non_finite_losses=np.int32(non_finite),
-            epoch_finite_losses=np.int32(in_epoch),
-            training_loss_mean=mean("training"),
-            epoch_loss_mean=mean("epoch"),
-            work_words=to_words(work),
-            epoch_source_words=to_words(round(in_epoch * each[2])),
-            timing=self._with_abandoned(_timing(row, stamped_at)),
-        )
+        totals = {
+            "step_count": np.int32(step),
+            "num_finite_losses": np.int32(seen),
+            "num_non_finite_losses": np.int32(non_finite),
+            "epoch_finite_losses": np.int32(in_epoch),
+            "training_loss_mean": mean("training"),
+            "epoch_loss_mean": mean("epoch"),
+            "work_words": to_words(work),
+            "epoch_source_words": to_words(round(in_epoch * each[2])),
+            "timing": self._with_abandoned(_timing(row, stamped_at)),
+        }
+        self._snapshot = TrainingSnapshot(**fresh._asdict() | totals)
 
     def _with_abandoned(self, timing: Timing) -> Timing:
         """The time of steps that this process has gone back on counts as "other"."""

@@ -53,7 +53,7 @@ class Voice:
             yield
         except Exception as error:
             self._failures[task] += 1
-            if self._is_new((task, type(error))):
+            if self._is_new((task, type(error).__name__)):
                 self.say(f"{task} failed, and training goes on. {described(error)}")
 
     def recall_failures(self) -> None:

@@ -76,6 +76,7 @@ def watch(
     progress: Progress | None = None,
     loss: str | None = None,
     layer_names: Names = None,
+    definitions: Iterable[object] = (),
     replay_bytes: int = 2**28,
 ) -> Watched[P, T]:
     """Logs and diagnoses a run while it trains, explains its NaNs, and reports on it.
@@ -90,7 +91,8 @@ def watch(
       directory: for the log and `report.html`. A run that it holds is resumed from the
         step that the guard has counted to.
       total_steps: for the progress bar; 0 if unknown.
-      config, writers: as in `RunLogger`. A `ProgressBar` is added unless there is one.
+      config, definitions: as in `RunLogger`.
+      writers: as in `RunLogger`. A `ProgressBar` is added unless there is one.
       rollback: undoes a lasting divergence, by returning an earlier state. The first
         argument and the first result must be the whole state.
       on_finding: gets each `Finding` once, on any thread.
@@ -121,6 +123,7 @@ def watch(
             counts_work=progress is not None,
             writers=list(writers),
             layer_names=layer_names,
+            definitions=definitions,
             config=config,
             on_finding=on_finding,
         )

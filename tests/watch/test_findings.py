@@ -61,7 +61,7 @@ def test_a_bad_setting_is_told_while_it_trains(tmp_path):
 
 
 def test_the_bad_part_of_a_window_is_the_one_replayed_and_overflows_are_not(tmp_path):
-    tx = js.guard(optax.sgd(0.01), accumulate=3, scaler=js.GradScaler(2.0**127, max_scale=2.0**127))
+    tx = js.guard(optax.sgd(0.01), accumulate=3, scaler=js.GradScaler(2.0**126, max_scale=2.0**126))
     seen = Watched(tmp_path, batches(60, zeros_at=range(44, 300, 3)), jax.jit(make_step(tx)), init(tx))
     assert seen.run["guard/outcome"][2] == js.Outcome.OVERFLOW and seen.run["guard/applied"][41]
     assert not [x for x in seen.run.incidents if x.step < 44]

@@ -103,8 +103,8 @@ def test_two_optimizers(tmp_path):
 
     models = {"actor": {"policy": jnp.ones(1)}, "critic": {"value": jnp.ones(1)}}
     run = Watched(tmp_path, batches(3), step, {name: (x, tx.init(x)) for name, x in models.items()}).run
-    assert run["state/actor/layers/policy/global_norm"].tolist() == [3, 3, 3]
-    assert run["state/critic/layers/value/global_norm"].tolist() == [4, 4, 4]
+    assert run["actor/layers/policy/global_norm"].tolist() == [3, 3, 3]
+    assert run["critic/layers/value/global_norm"].tolist() == [4, 4, 4]
 
 
 def test_it_says_what_to_pass(tmp_path, capfd):

@@ -14,7 +14,7 @@ TRUTH = np.array([1.0, -2.0, 0.5], np.float32)
 
 
 def init(tx=TX):
-    params = {"weights": jnp.full(3, 0.3), "bias": jnp.full(1, 0.2)}
+    params = {"weights": jnp.full(3, 0.3, jnp.float32), "bias": jnp.full(1, 0.2, jnp.float32)}
     return params, tx.init(params)
 
 

@@ -83,9 +83,10 @@ def _setback(loss: Curve) -> str | None:
         return None
     best = np.minimum.accumulate(np.minimum(loss.smooth, loss.values[0]))
     worst = int(np.argmax(loss.values - best))
-    if loss.values[worst] - best[worst] > max(
-        0.25 * abs(loss.values[0]), 8 * loss.noise
-    ):
+    noise = loss.noise
+    if (usual := np.median(loss.values)) > 0:  # A loss is noisier while it is high.
+        noise *= max(best[worst] / usual, 1)
+    if loss.values[worst] - best[worst] > max(0.25 * abs(loss.values[0]), 8 * noise):
         return (
             f"The loss went from {number(best[worst])} up to "
             f"{number(loss.values[worst])}, on step {loss.steps[worst]}."

@@ -15,7 +15,7 @@ def underflow(evidence: Evidence) -> Findings:
     """Many gradients are 0, and the rest crowd down to a type's limit and stop."""
     if not (health := evidence.health):
         return
-    counts, zeros = health["exponents"].sum(1), health["zero_share"]
+    counts, zeros = health.total("exponents"), health["zero_share"]
     for edge, dtype in _NARROW_TYPES.items():
         lowest = int(np.searchsorted(exponents.EDGES, edge, "right"))
         crowd, below = counts[:, lowest], counts[:, :lowest].sum(1)

@@ -1,0 +1,1 @@
+"""Drawing runs on matplotlib axes. Only their callers import matplotlib."""

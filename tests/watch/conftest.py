@@ -1,0 +1,10 @@
+import pytest
+
+from jaxstats._analysis import diagnose
+from jaxstats._analysis.rules.speed import idle_device
+
+
+@pytest.fixture(autouse=True)
+def ignore_speed(monkeypatch):
+    """Whether steps this small leave the device idle depends on the machine."""
+    monkeypatch.setattr(diagnose, "_RULES", [x for x in diagnose._RULES if x is not idle_device])
