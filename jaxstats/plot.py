@@ -127,10 +127,10 @@ def compare(runs: Run | Mapping[str, Run], key: str, ax: Axes | None = None) -> 
             steps, values = member.steps(key), member[key]
             series.append(overlay.Series(label, steps, values, next(styles)))
     require(bool(series), "runs", runs, "at least one run")
-    columns = 1 + (len(series) > 20)
+    columns, is_crowded = 1 + (len(series) > 20), len(series) > overlay.CROWD
     ax = _step_axes(ax, max(2.8, 0.21 * len(series) / columns))
     ax.legend(
-        overlay.overlay(series, direction_of(run, key), ax),
+        overlay.overlay(series, direction_of(run, key), is_crowded, ax),
         [x.label for x in series],
         loc="upper left",
         bbox_to_anchor=(1, 1),

@@ -21,20 +21,33 @@ def scratch(tmp_path, monkeypatch):
     plt.close("all")
 
 
-def test_the_demo_learns_skips_and_resumes_bit_for_bit(tmp_path):
-    def demo(out, *flags):
-        return run_python("examples/train_char_lm.py", "--chunks", 1, "--out", tmp_path / out, *flags, env=cache).stdout
+def test_the_demo_learns_and_skips(tmp_path):
+    result = run_python("examples/train_char_lm.py", "--chunks", 1, "--epochs", 2, "--out", tmp_path)
+    run = js.load(tmp_path)
+    assert "Nothing looks wrong" in result.stderr and "failed" not in result.stderr
+    assert run["loss"][-1] < 0.7 * run["loss"][0] and run.steps("valid/accuracy").tolist() == [25, 50]
+    assert run["guard/outcome"][0] == js.Outcome.OVERFLOW and run["guard/applied"][-1] and not run.incidents
+    assert "Gradient exponents" in (tmp_path / "report.html").read_text()
 
-    cache = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache")}
-    assert "OK: the invariants hold" in demo("whole", "--epochs", 2)
-    demo("parts", "--epochs", 1)
-    demo("parts", "--epochs", 2, "--resume")
+
+def test_the_nnx_trainer_resumes_bit_for_bit(tmp_path, capfd):
+    pytest.importorskip("flax.nnx", exc_type=ImportError)
+    main = runpy.run_path(str(ROOT / "examples/nnx_trainer.py"))["main"]
+    for name, steps in (("whole", 80), ("parts", 50), ("parts", 80)):
+        main(tmp_path / name, steps)
     whole, parts = js.load("whole"), js.load("parts")
-    for key in ("step", "progress/last_loss", "grads/global_norm", "guard/loss_scale", "valid/loss"):
+    for key in ("step", "loss", "layers/head/kernel/global_norm", "valid/accuracy"):
         np.testing.assert_array_equal(parts[key], whole[key])
-    assert whole["progress/last_loss"][-1] < 0.7 * whole["progress/last_loss"][0]
-    assert whole["guard/outcome"][0] == js.Outcome.OVERFLOW and whole["guard/applied"][-1]
-    assert (tmp_path / "whole/report.html").exists() and parts["time/downtime"][-1] > 0
+    assert whole["guard/applied_steps"][-1] == 20 and len(parts.abandoned["step"]) == 10
+    assert "failed" not in capfd.readouterr().err
+
+
+def test_the_recovery_prints_what_the_readme_shows(capfd):
+    runpy.run_path(str(ROOT / "examples/recovery.py"))
+    printed = capfd.readouterr().err.replace(f"{ROOT}/", "")
+    shown = re.search(r"```text\n(.*?)```", PAGES["README.md"], re.DOTALL)[1]
+    assert all(line in printed for line in shown.splitlines() if "The loss rose" not in line)
+    assert js.load("runs/recovery")["loss"][-50:].max() < 0.3
 
 
 @pytest.mark.parametrize(
@@ -61,6 +74,7 @@ def test_the_sweep():
     run = runpy.run_path(str(ROOT / "examples/sweep.py"))["run"]
     assert run.axes == {"seed": 3, "rate": 2, "cap": 2} and run["layers/weights/global_norm"].shape == (100, 3, 2, 2)
     assert run.select(rate=1, cap=1)["loss"][-1].max() < 1e-3 < 1 < run.select(rate=0, cap=0)["loss"][-1].min()
+    assert js.plot.compare(run, "loss").get_legend().texts[-1].get_text() == "seed=2, rate=0.1, cap=10"
     assert run.select(cap=0)["guard/clipped_norm"].max() == np.float32(0.1)
 
 

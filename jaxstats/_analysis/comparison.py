@@ -92,7 +92,8 @@ def _entries(
                 findings_by_guard(guards),
                 settings | _peak_rate(run, settings),
             )
-            yield Entry(source, member, run, settings, guards, found, key)
+            name = source if len(runs) > 1 or not member else ""
+            yield Entry(name, member, run, settings, guards, found, key)
 
 
 class Comparison:
@@ -143,7 +144,7 @@ class Comparison:
     def table(self) -> tuple[list[str], list[list[object]]]:
         """The members of a single sweep go by their settings alone."""
         names = self._differing()[:_MOST_SETTINGS]
-        has_sources = len({x.source for x in self.entries}) > 1 or not names
+        has_sources = any(x.source for x in self.entries)
         rows: list[list[object]] = []
         for place, x in enumerate(self.entries, 1):
             settings = [_shortened(x.settings.get(name, "-")) for name in names]

@@ -22,10 +22,16 @@ def _flattened(config: Json, name: str = "") -> Iterator[tuple[str, Json]]:
         yield name or "config", config
 
 
-def _spelled(value: Json) -> str:
+def _spelled(value: Json, digits: int = 12) -> str:
     if isinstance(value, float):
-        return f"{value:.7g}"  # Of a float32 too, without the noise of widening it.
+        return f"{value:.{digits}g}"
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _told_apart(values: list[Json]) -> list[str]:
+    """With few digits, as long as those that differ still do."""
+    spellings = [[_spelled(x, digits) for x in values] for digits in (4, 7, 12)]
+    return max(spellings, key=lambda spelled: len(set(spelled)))
 
 
 def _stem(name: str) -> str:
@@ -64,12 +70,15 @@ def _logged(run: Run, axis: str) -> _Values:
     return found
 
 
-def _values(run: Run, axis: str) -> _Values:
+def _values(run: Run, axis: str) -> dict[str, list[str]]:
     """With the index too, if the values do not tell the members apart."""
-    values, size = _configured(run, axis) or _logged(run, axis), run.axes[axis]
-    if len({repr(x) for x in zip(*values.values(), strict=True)}) == size:
+    found, size = _configured(run, axis) or _logged(run, axis), run.axes[axis]
+    values = {name: _told_apart(x) for name, x in found.items()}
+    if len(set(zip(*values.values(), strict=True))) == size:
         return values
-    return {axis: list(range(size))} | {k: x for k, x in values.items() if k != axis}
+    return values | {
+        f"{axis}#" if axis in values else axis: list(map(str, range(size)))
+    }
 
 
 def named_members(run: Run) -> dict[str, tuple[Run, Settings]]:
@@ -79,7 +88,7 @@ def named_members(run: Run) -> dict[str, tuple[Run, Settings]]:
     indices = np.ndindex(*run.axes.values())
     for index, member in zip(indices, members(run).values(), strict=True):
         own = {
-            name: _spelled(values[i])
+            name: values[i]
             for i, axis in zip(index, axes, strict=True)
             for name, values in axis.items()
         }

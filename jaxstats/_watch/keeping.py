@@ -130,5 +130,5 @@ def _arrays(batch: Named) -> Iterator[tuple[str, np.ndarray]]:
 
 
 def save(batch: Named, path: pathlib.Path) -> None:
-    path.parent.mkdir(exist_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
     np.savez(path, **dict(_arrays(batch)))  # type: ignore[arg-type]

@@ -1,17 +1,11 @@
-import html.parser
-
 import jax
-import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
-import optax
 import pytest
 
 import jaxstats as js
-from jaxstats.cli import main
-from tests.helpers import NAN, run_steps, shared
+from tests.analysis.conftest import NAME
 
-NAME = r"<script>$\oops$"
 plt.switch_backend("agg")
 
 
@@ -19,19 +13,6 @@ plt.switch_backend("agg")
 def close_figures():
     yield
     plt.close("all")
-
-
-@pytest.fixture(scope="module")
-def directory(tmp_path_factory):
-    grads = {"a": jnp.ones(40).at[30].set(NAN), "b": jnp.ones(40).at[24].set(900)}
-    tx = js.guard(optax.sgd(1.0), max_grad_norm=9.0, layers=True, watch=("updates", "params"))
-    records, recorder = run_steps(tx, grads)[2], js.FlightRecorder(["a", NAME])
-    flight = jax.lax.scan(lambda s, r: (recorder.update(s, r, 1.0, batch_id=7), None), recorder.init(), records)[0]
-    with js.RunLogger(path := tmp_path_factory.mktemp("run"), layer_names=recorder.layer_names) as logger:
-        logger.log((records, {"loss": jnp.arange(40.0)[::-1], NAME: jnp.ones(40)}))
-        logger.log_incidents(recorder.incidents(flight))
-    assert repr(js.load(path).incidents) == repr(tuple(recorder.incidents(flight)))
-    return path
 
 
 def test_plots_take_and_return_axes_and_label_them(directory):
@@ -75,48 +56,31 @@ def test_a_long_series_is_thinned_but_keeps_its_spikes(tmp_path):
     assert len(steps) < 5000 and steps[values > 1].tolist() == spikes
 
 
-class Page(html.parser.HTMLParser):
-    def __init__(self, source, path):
-        super().__init__()
-        self.tags, self.links, self.text = [], [], ""
-        assert main(["report", str(source), "-o", str(path)]) == 0
-        self.feed(path.read_text())
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.append(tag)
-        self.links += [value for name, value in attributes if name in ("src", "href")]
-
-    def handle_data(self, data):
-        self.text += data
-
-
-def test_the_report_is_self_contained_and_names_stay_text(directory, tmp_path):
-    page = Page(directory, tmp_path / "report.html")
-    assert "script" not in page.tags and f"It first shows in {NAME}" in page.text
-    assert "step 25: norm 900" in page.text and "step 31: non-finite gradient on batch 7" in page.text
-    assert len(page.links) == 3 and all(link.startswith("data:image/png") for link in page.links)
-    assert "<script>" not in js.load(directory)._repr_html_()
-
-
-def test_reports_of_public_logs(tmp_path):
-    assert "step 205" in Page(shared("logs/hf_trainer_grpo.json"), tmp_path / "a.html").text
-    assert "Non-finite steps" in Page(shared("logs/nemo_all_nan.jsonl"), tmp_path / "b.html").text
-
-
-def test_vmapped_runs_are_audited_and_reported_apart(tmp_path, capsys):
-    with js.RunLogger(tmp_path / "run") as logger:
-        logger.log({"grad_norm": np.array([[1, 1], [1, NAN]])}, step=[1, 2], axes=("step", "seed"))
-    assert [finding.title for finding in js.diagnose(js.load(tmp_path / "run"))] == ["seed=1: Non-finite steps"]
-    assert main(["audit", str(tmp_path / "run")]) == 1 and capsys.readouterr().out.count("OK:") == 1
-    assert "seed=1" in Page(tmp_path / "run", tmp_path / "report.html").text
-
-
-def test_the_report_never_overwrites_its_log(tmp_path):
-    (log := tmp_path / "log.csv").write_text("grad_norm\n1\n")
-    assert main(["report", str(log), "-o", str(log)]) == 2 and log.read_text() == "grad_norm\n1\n"
-
-
 @pytest.mark.parametrize("use", [js.diagnose, js.plot.overview, js.plot.throughput, js.plot.layer_heatmap])
 def test_a_path_in_place_of_a_run_says_to_load_it(use):
     with pytest.raises(ValueError, match=r"jaxstats\.load"):
         use("runs/first")
+
+
+@pytest.mark.parametrize(("key", "sign"), [("loss", 1), ("reward", -1), ("anything", 1), ("anything", -1)])
+@pytest.mark.parametrize("diverged", [1, 15])
+def test_thirty_runs_differ_and_those_that_diverge_do_not_flatten_them(tmp_path, key, sign, diverged):
+    steps = np.arange(1, 101)
+    values = 2 + np.exp(-steps[:, None] / np.arange(5, 35))
+    values[:, :diverged] += np.exp(steps[:, None] / 2) - 1.6
+    with js.RunLogger(tmp_path, config={"width": list(range(100, 130))}) as logger:
+        logger.log({key: sign * values}, step=steps, axes=("step", "width"))
+    ax = js.plot.compare(js.load(tmp_path), key)
+    low, high = sorted(sign * np.array(ax.get_ylim()))
+    assert 1.8 < low < values[:, diverged:].min() and values[:, diverged:].max() < high < 3.3
+    assert len({(x.get_color(), x.get_linestyle()) for x in ax.lines}) == 30 and len(ax.collections) == diverged
+    assert [x.get_text() for x in ax.get_legend().texts] == [f"width={i}" for i in range(100, 130)]
+
+
+def test_a_run_that_is_stuck_does_not_push_the_good_ones_out(tmp_path):
+    with js.RunLogger(tmp_path) as logger:
+        rising = np.stack([np.full(50, 0.1), np.linspace(0.1, 0.9, 50)], 1)
+        logger.log({"accuracy": rising, "other": rising}, step=range(50), axes=("step", "seed"))
+    for key in ("accuracy", "other"):
+        low, high = js.plot.compare(js.load(tmp_path), key).get_ylim()
+        assert low < 0.1 and 0.9 < high < 1

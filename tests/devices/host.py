@@ -35,5 +35,22 @@ with js.RunLogger(directory, clock=clock) as logger:
         logger.log((snapshot, record))
         snapshot = clock.stamp(snapshot)
         seen.append([bool(record.applied), float(record.scaler.scale)])
+
+
+@jax.jit
+def train_step(state, batch):
+    loss, grads = jax.value_and_grad(lambda x: ((x - batch) ** 2).mean())(state[0])
+    updates, opt_state = tx.update(8 * grads, state[1], value=loss)
+    return (state[0] + updates, opt_state), loss
+
+
+params = jax.make_array_from_process_local_data(sharding, np.zeros(1, np.float32))
+state = params, tx.init(params)
+with js.watch(train_step, f"{directory}-watched", rollback=True) as watched:
+    for i in range(1, 161):
+        own = np.array([np.nan if (i, process) == (2, 1) else (-1) ** i], np.float32)
+        state = (state[0] + 100, state[1]) if i == 110 else state
+        state, loss = watched(state, jax.make_array_from_process_local_data(sharding, own))
+seen.append(bool(loss < 2))
 print(json.dumps(seen))
 jax.distributed.shutdown()

@@ -296,3 +296,27 @@ def test_health_is_that_of_the_whole_tree(mode):
         fn = jax.shard_map(lambda x: examined(x, "x"), out_specs=P()) if mode == "manual" else examined
         found = jax.jit(fn)(jax.device_put(params, specs))
     assert_close(found, expected, 1e-4)
+
+
+@pytest.mark.parametrize("mode", ["auto", "explicit"])
+def test_watch_rolls_a_sharded_state_back_where_it_was(tmp_path, mode, capfd):
+    mesh, tx = make_mesh(mode), js.guard(optax.adam(0.01), layers=True)
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    def train_step(state, noise):
+        loss, grads = jax.value_and_grad(lambda p: jnp.mean((p["both"] - noise) ** 2))(state[0])
+        updates, opt_state = tx.update(grads, state[1], value=loss)
+        return (optax.apply_updates(state[0], updates), opt_state), loss
+
+    with jax.set_mesh(mesh), js.watch(train_step, tmp_path, rollback=True) as step:
+        params = place({"both": np.zeros((8, 24), np.float32)}, {"both": SPECS["both"]}, mesh)
+        state = params, tx.init(params)
+        for i in range(1, 201):
+            if i == 140:
+                state, compiled = (optax.tree.scale(1e3, state[0]), state[1]), train_step._cache_size()
+            noise = RNG.normal(size=(8, 24)).astype(np.float32) * (NAN if i == 5 else 1)
+            state, loss = step(state, place(noise, P("x"), mesh))
+    failure, rollback = (x for x in js.load(tmp_path).incidents if x.note)
+    assert failure.explanation.phase == "input" and rollback.restored_step < 140 and loss < 2
+    assert state[0]["both"].sharding.is_equivalent_to(NamedSharding(mesh, SPECS["both"]), 2)
+    assert train_step._cache_size() == compiled and "failed" not in capfd.readouterr().err

@@ -23,11 +23,15 @@ def test_two_processes_skip_together_and_one_writes(tmp_path):
     def host(process):
         env = {"JAX_PLATFORMS": "cpu", "no_proxy": "127.0.0.1"}
         result = run_python("tests/devices/host.py", address, process, tmp_path / str(process), env=env)
+        assert "failed" not in result.stderr
         return json.loads(result.stdout.splitlines()[-1])
 
     with ThreadPoolExecutor() as pool:
         first, second = pool.map(host, range(2))
-    assert first == second == [[True, 8], [False, 4], [True, 4], [True, 4]]
+    assert first == second == [[True, 8], [False, 4], [True, 4], [True, 4], True]
     assert js.load(tmp_path / "0")["grads/global_norm"][-1] == 5 and not (tmp_path / "1").exists()
     assert js.load(tmp_path / "0").steps("inside/grads/global_norm").tolist() == [1, 2, 3, 4]
     assert js.load(tmp_path / "0").abandoned is None
+    failure, rollback = (x for x in js.load(tmp_path / "0-watched").incidents if x.note)
+    assert "not replayed" in failure.note and rollback.restored_step < 110
+    assert [x.name for x in (tmp_path / "1-watched").rglob("*.*")] == ["step-2-process-1.npz"]

@@ -163,3 +163,10 @@ def test_a_missing_extra_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
     with pytest.raises(ImportError, match=r'pip install "\.\[wandb\]"'):
         js.WandbWriter()
+
+
+def test_wandb_gets_the_findings_of_a_watched_run_as_alerts(tmp_path, wandb):
+    with js.watch(lambda x: {"loss": x}, tmp_path / "run", writers=[js.WandbWriter(id="ours")], replay_bytes=0) as step:
+        step(np.float32(NAN))
+    alerts = [r.alert for r in wandb_history(wandb, tmp_path, "ours")[1] if r.HasField("alert")]
+    assert [(x.title, x.level) for x in alerts] == [("Non-finite steps", "ERROR")] and "(step 1)" in alerts[0].text

@@ -192,3 +192,25 @@ def test_misuse_is_refused(tmp_path):
         js.watch(tmp_path, STEP)
     with pytest.raises(TypeError, match="Put jit and scan inside"), js.watch(STEP, tmp_path) as step:
         jax.jit(step)(init(), next(batches(1)))
+
+
+def test_nnx_objects_that_change_in_place_and_a_nan_among_them(tmp_path):
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+    @nnx.jit
+    def train_step(model, optimizer, x):
+        loss, grads = nnx.value_and_grad(lambda model: jnp.linalg.norm(model(x)))(model)
+        optimizer.update(model, grads, value=loss)
+        return loss
+
+    def train(step):
+        model = nnx.Linear(3, 1, use_bias=False, rngs=nnx.Rngs(0))
+        optimizer = nnx.Optimizer(model, js.guard(optax.sgd(0.01), layers=True), wrt=nnx.Param)
+        for batch in batches(8, zeros_at=[3]):
+            step(model, optimizer, batch["x"])
+        return nnx.to_pure_dict(nnx.state((model, optimizer)))
+
+    with js.watch(train_step, tmp_path) as step:
+        assert_same(train(step), train(train_step))
+    run = js.load(tmp_path)
+    assert len(run["layers/kernel/global_norm"]) == 8 and run.incidents[0].explanation.operation == "sqrt"

@@ -56,7 +56,7 @@ def _heatmap(
     bar.ax.tick_params(labelsize="small")
     bar.set_label(title, fontsize="small")
     stride = -(-len(names) // NAMED)
-    shared = os.path.commonprefix(list(names)).rfind("/") + 1 if len(names) > 1 else 0
+    shared = os.path.commonprefix(list(names)).rfind("/") + 1  # noqa: RUF071
     labels = [drawing.literal(name[shared:], 30) for name in names[::stride]]
     ax.set_yticks(range(0, len(names), stride), labels, fontsize="small")
     ax.set_ylim(rows[-1], rows[0])

@@ -13,8 +13,9 @@ _COLORS = (
     *("#1f77b4", "#ff7f0e", "#2ca02c", "#d62728", "#9467bd"),
     *("#8c564b", "#e377c2", "#222222", "#a8a81a", "#17becf"),
 )
+CROWD = len(_COLORS)  # More runs than this are a crowd.
 _DASHES, _MARKERS = ("-", "--", ":", "-."), ("", "o", "s", "D", "x")
-_SMOOTHED_TO = 150  # Points, where there are too many runs to see through their noise.
+_SMOOTHED_TO = 150  # Points, since nobody sees through the noise of a crowd.
 
 
 class Style(NamedTuple):
@@ -87,10 +88,12 @@ def _mark_departure(ax: Axes, series: Series, low: float, high: float) -> None:
         ax.scatter(steps[finite[-1]], values[finite[-1]], 40, color, marker="X")
 
 
-def overlay(series: Sequence[Series], direction: int, ax: Axes) -> list[Line]:
+def overlay(
+    series: Sequence[Series], direction: int, is_crowded: bool, ax: Axes
+) -> list[Line]:
     """`direction` is 1 if higher is better, -1 if lower is, and 0 if neither."""
     series = [x._replace(values=drawing.drawable(x.values)) for x in series]
-    if len(series) > len(_COLORS):
+    if is_crowded:
         series = list(map(_smoothed, series))
     lines = []
     for x in series:

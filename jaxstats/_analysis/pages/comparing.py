@@ -10,34 +10,29 @@ from jaxstats._analysis.comparison import Comparison, Entry, direction_of
 from jaxstats._analysis.curve import curve_keys
 from jaxstats._analysis.figures import drawing, overlay
 from jaxstats._analysis.figures.drawing import Axes
-from jaxstats._analysis.figures.overlay import Series
+from jaxstats._analysis.figures.overlay import CROWD, Series
 from jaxstats._analysis.keys import evaluation_losses
 from jaxstats._analysis.pages import events, markup
 from jaxstats._analysis.pages.gallery import Figure, Gallery
 
-_MOST_RUNS, _MOST_KEYS, _AT_ONCE = 50, 12, 10
+_MOST_RUNS, _MOST_KEYS = 50, 12
 _NORM = "Gradient norm"
 _EDGES = "▲ leaves the range, ✖ turns NaN"
 
 
-def _draw(series: Sequence[Series], direction: int, has_legend: bool, ax: Axes) -> None:
-    lines = overlay.overlay(series, direction, ax)
-    if has_legend:
-        labels = [drawing.literal(x.label, 30) for x in series]
-        options = {"ncols": 2, "frameon": False, "fontsize": 8, "handlelength": 3}
-        ax.figure.legend(lines, labels, loc="outside lower center", **options)  # type: ignore[call-overload]
+def _draw(series: Sequence[Series], direction: int, is_crowded: bool, ax: Axes) -> None:
+    lines = overlay.overlay(series, direction, is_crowded, ax)
+    labels = [drawing.literal(x.label, 30) for x in series]
+    options = {"ncols": 2, "frameon": False, "fontsize": 8, "handlelength": 3}
+    ax.figure.legend(lines, labels, loc="outside lower center", **options)  # type: ignore[call-overload]
 
 
 def _figure(
-    title: str,
-    series: Sequence[Series],
-    direction: int,
-    caption: str = "",
-    has_legend: bool = True,
+    title: str, caption: str, series: Sequence[Series], direction: int, is_crowded: bool
 ) -> Figure:
-    height = 3.0 + 0.085 * (len(series) + 1) * has_legend
-    draw = functools.partial(_draw, series, direction, has_legend)
-    return Figure(title, caption, draw, height)
+    draw = functools.partial(_draw, series, direction, is_crowded)
+    caption = ", ".join(filter(None, (caption, "smoothed" * is_crowded)))
+    return Figure(title, caption, draw, 3.1 + 0.085 * len(series))
 
 
 def _series(entries: Sequence[Entry], keys: Sequence[str | None]) -> list[Series]:
@@ -61,34 +56,28 @@ def _other_keys(entries: Sequence[Entry]) -> Iterator[tuple[str, list[str | None
     yield _NORM, [s.key for s in guards]
     counts = collections.Counter(key for x in entries for key in curve_keys(x.run))
     for key, count in counts.most_common(_MOST_KEYS):
-        if count > 1 or len(entries) == 1:
+        if (count > 1 or len(entries) == 1) and key not in entries[0].settings:
             yield key, [key] * len(entries)
 
 
 def _figures(comparison: Comparison) -> Iterator[Figure]:
-    entries = comparison.entries[:_MOST_RUNS]
-    series = _series(entries, [x.key for x in entries])
-    metric, direction = comparison.metric, comparison.direction
-    if series:
-        yield _figure(metric, series, direction, _EDGES)
-    for start in range(0, len(series) * (len(series) > _AT_ONCE), _AT_ONCE):
-        part = series[start : start + _AT_ONCE]
-        yield _figure(
-            metric, part, direction, f"runs {start + 1} to {start + len(part)}"
-        )
-    drawn = {(x.label, x.key) for x in entries}
+    entries, metric = comparison.entries[:_MOST_RUNS], comparison.metric
+    is_crowded = len(entries) > CROWD
+    if series := _series(entries, [x.key for x in entries]):
+        yield _figure(metric, _EDGES, series, comparison.direction, is_crowded)
+    for start in range(0, len(series), CROWD) if is_crowded else ():
+        part = series[start : start + CROWD]
+        caption = f"runs {start + 1} to {start + len(part)}"
+        yield _figure(metric, caption, part, comparison.direction, is_crowded)
+    drawn = {(i, x.key) for i, x in enumerate(entries)}
     for title, keys in _other_keys(entries):
-        new = {
-            (x.label, key) for x, key in zip(entries, keys, strict=True) if key
-        } - drawn
-        if new and (others := _series(entries, keys)):
+        new = {(i, key) for i, key in enumerate(keys) if key} - drawn
+        if new and (series := _series(entries, keys)):
             drawn |= new
-            names = sorted({key for _, key in new})
+            names = sorted({str(key) for _, key in new})
             way = direction_of(entries[0].run, names[0]) * (title != _NORM)
-            caption = ", ".join(x for x in names if x != title)
-            yield _figure(
-                title, others, way, caption, not series or len(series) <= _AT_ONCE
-            )
+            caption = ", ".join(name for name in names if name != title)
+            yield _figure(title, caption, series, way, is_crowded)
 
 
 def verdict(comparison: Comparison) -> str:

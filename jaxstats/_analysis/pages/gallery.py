@@ -38,7 +38,10 @@ def _png(figure: Figure, steps: tuple[int, int] | None) -> bytes:
             drawing.mark(ax, *steps)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # The caption has it.
-        canvas.savefig(png := io.BytesIO(), dpi=_DPI, format="png")
+        canvas.savefig(raster := io.BytesIO(), dpi=_DPI, format="tiff")
+    # With a palette, it takes a third of the room.
+    image = import_extra("PIL.Image", "plot").open(raster).convert("RGB").quantize(255)
+    image.save(png := io.BytesIO(), "png")
     return png.getvalue()
 
 
@@ -74,4 +77,4 @@ class Gallery:
             yield paragraph(self._missing, "aside")
         if self._left_out:
             lack = f"{self._left_out} more figure(s) did not fit in 3 MB."
-            yield paragraph(f"{lack} jaxstats.plot draws them.", "aside")
+            yield paragraph(f"{lack} jaxstats.load has their values.", "aside")

@@ -17,12 +17,13 @@ from jaxstats._analysis.run import Run
 from jaxstats._analysis.signals import Signals
 from jaxstats._analysis.sweeps import settings_of
 
-_MOST_CURVES, _UNFOLDED_SETTINGS = 24, 12
+_MOST_CURVES, _UNFOLDED_SETTINGS, _UNFOLDED_LENGTH = 24, 12, 80
 
 
 def _about(run: Run, known: dict[str, str]) -> str:
     settings = settings_of(run)
-    if len(settings) <= _UNFOLDED_SETTINGS:
+    longest = max(map(len, settings.values()), default=0)
+    if len(settings) <= _UNFOLDED_SETTINGS and longest <= _UNFOLDED_LENGTH:
         config = markup.facts(settings) if settings else ""
     else:
         table = markup.table(["setting", "value"], list(settings.items()), "config")
