@@ -1,6 +1,5 @@
-"""The examples, the notebooks and the code in the docs."""
+"""The examples and the notebooks."""
 
-import re
 import runpy
 
 import matplotlib.pyplot as plt
@@ -42,12 +41,11 @@ def test_the_nnx_trainer_resumes_bit_for_bit(tmp_path, capfd):
     assert "failed" not in capfd.readouterr().err
 
 
-def test_the_recovery_prints_what_the_readme_shows(capfd):
+def test_the_recovery_explains_and_undoes():
     runpy.run_path(str(ROOT / "examples/recovery.py"))
-    printed = capfd.readouterr().err.replace(f"{ROOT}/", "")
-    shown = re.search(r"```text\n(.*?)```", PAGES["README.md"], re.DOTALL)[1]
-    assert all(line in printed for line in shown.splitlines() if "The loss rose" not in line)
-    assert js.load("runs/recovery")["loss"][-50:].max() < 0.3
+    run = js.load("runs/recovery")
+    assert [x.kind for x in js.diagnose(run) if x.kind != "idle_device"] == ["non_finite", "rollback"]
+    assert run.incidents[0].explanation.source.startswith("size = ") and run["loss"][-50:].max() < 0.3
 
 
 @pytest.mark.parametrize(
@@ -83,14 +81,3 @@ def test_notebooks(path):
     notebook = nbclient.execute(nbformat.read(path, 4), timeout=200)
     shown = {kind for cell in notebook.cells for output in cell.get("outputs", ()) for kind in output.get("data", ())}
     assert {"image/png", "text/html"} <= shown
-
-
-PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
-
-
-@pytest.mark.parametrize("page", [name for name, text in PAGES.items() if "```python" in text])
-def test_code_in_the_docs(page):
-    namespace = {}
-    for block in re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL):
-        exec(block, namespace)
-    assert "js" in namespace

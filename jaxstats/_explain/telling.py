@@ -57,7 +57,10 @@ def _values(origin: Origin) -> Details:
             for x in origin.event.operands
             if blame.is_float(x.array)
         ]
-        operands = ", ".join(f"sizes up to {cell(size)}" for size in sizes)
+        operands = ", ".join(
+            "some nan" if np.isnan(size) else f"sizes up to {cell(size)}"
+            for size in sizes
+        )
     where = f" at index {list(origin.index)}" if origin.index else ""
     yield "Values", f"{name}({operands}) = {cell(origin.value)}{where}"
 
