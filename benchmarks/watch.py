@@ -3,8 +3,9 @@
 import contextlib
 import functools
 import io
+import itertools
 import pathlib
-import resource
+import re
 import subprocess
 import sys
 import tempfile
@@ -29,17 +30,21 @@ def _watch(step: Step, directory: str, rollback: bool) -> contextlib.AbstractCon
     return js.watch(step, directory, rollback=rollback, writers=[js.ProgressBar(io.StringIO())])
 
 
-def _cost(batch_size: int) -> Iterator[Row]:
+def _cost(name: str, step: Step, first: demo.State, batches: Callable[[int], np.ndarray]) -> Iterator[Row]:
     """Each round ends when all of its log is written, though in a real run that overlaps the next steps."""
-    text, step = model.read_text(), jax.jit(demo.train_step, donate_argnums=0)
+    add_one = jax.jit(lambda x: x + 1)
+
+    def with_one_call(state: demo.State, batch: jax.Array) -> tuple[demo.State, jax.Array]:
+        """The least that anything can cost which follows each step."""
+        state, loss = step(state, batch)
+        return state, add_one(loss)
 
     def contender(step: Step) -> Callable[[], object]:
-        params = model.init(text.vocabulary)
-        state, seeds = (params, demo.TX.init(params)), iter(range(10**6))
+        state, seeds = jax.tree.map(jnp.copy, first), itertools.count()
 
         def train() -> object:
             nonlocal state
-            for batch in model.sample(text.train, STEPS, next(seeds))[:, :batch_size]:
+            for batch in batches(next(seeds)):
                 state, _ = step(state, batch)
             with getattr(step, "pause", contextlib.nullcontext)():
                 return state
@@ -48,11 +53,30 @@ def _cost(batch_size: int) -> Iterator[Row]:
 
     with tempfile.TemporaryDirectory() as out, _watch(step, f"{out}/a", False) as watched:  # noqa: SIM117
         with _watch(step, f"{out}/b", True) as rolling:
-            steps = {"bare": step, "watch": watched, "with rollback": rolling}
+            steps = {"bare": step, "loss + 1": with_one_call, "watch": watched, "with rollback": rolling}
             times = race({name: contender(x) for name, x in steps.items()}, ROUNDS)
-    label = f"the demo's step of {np.median(times['bare']) / STEPS * 1e3:.0f} ms"
-    for name, target in (("watch", 1.02), ("with rollback", 1.03)):
-        yield ratio(f"{label}: {name} / bare", times[name] / STEPS, times["bare"] / STEPS, target)
+    for ours, target in (("loss + 1", None), ("watch", 1.02), ("with rollback", 1.03)):
+        yield ratio(f"{name}: {ours} / bare", times[ours] / STEPS, times["bare"] / STEPS, target)
+
+
+def _on_all_cores(batch_size: int) -> Iterator[Row]:
+    text, step = model.read_text(), jax.jit(demo.train_step, donate_argnums=0)
+    state = (params := model.init(text.vocabulary)), demo.TX.init(params)
+    name = f"the demo at a batch of {batch_size}"
+    return _cost(name, step, state, lambda seed: model.sample(text.train, STEPS, seed)[:, :batch_size])
+
+
+def _on_one_core() -> Iterator[Row]:
+    """Its arrays are too small to be split, so it leaves the host a core."""
+    tiny, state = _tiny()
+
+    def step(state: demo.State, x: jax.Array) -> tuple[demo.State, jax.Array]:
+        return tiny(state, x + jax.lax.fori_loop(0, 24_000, lambda _, y: jnp.sin(y + x), x))
+
+    def batches(seed: int) -> np.ndarray:
+        return np.random.default_rng(seed).standard_normal((STEPS, 16, 8), np.float32)
+
+    return _cost("a step on one core", jax.jit(step, donate_argnums=0), state, batches)
 
 
 def _tiny() -> tuple[Step, demo.State]:
@@ -92,7 +116,9 @@ def _print_peaks() -> None:
         for i in range(1, 100_001):
             state, _ = step(state, rng.standard_normal((64, 8), np.float32))
             if i in (20_000, 100_000):
-                print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
+                # Not ru_maxrss, which starts at the parent process's.
+                status = pathlib.Path("/proc/self/status").read_text()
+                print(int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) / 1024)
 
 
 def _memory() -> Row:
@@ -103,7 +129,8 @@ def _memory() -> Row:
 
 
 def run() -> Iterator[Row]:
-    for batch_size in (6, model.BATCH):
-        yield from _cost(batch_size)
+    for batch_size in (model.BATCH // 2, model.BATCH):
+        yield from _on_all_cores(batch_size)
+    yield from _on_one_core()
     yield _lead()
     yield _memory()

@@ -48,7 +48,8 @@ def test_the_reference_has_the_signatures_of_the_code():
 @pytest.mark.parametrize("path", PATHS, ids=lambda path: path.stem)
 def test_links_lead_somewhere(path):
     for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", path.read_text()):
-        assert (target := path.parent / (name or path.name)).exists()
+        target = path.parent / (name or path.name)
+        assert target.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in headings]

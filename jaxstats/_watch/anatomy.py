@@ -26,9 +26,11 @@ class Place(NamedTuple):
     path: Path
     name: str
     is_guard: bool
+    is_boxed: bool  # In NNX variables. Looking for them on every step would be slow.
 
     def stored(self, state: Named) -> Stored:
-        return unbox(follow(state, self.path).monitors[self.name])  # type: ignore[attr-defined]
+        stored = follow(state, self.path).monitors[self.name]  # type: ignore[attr-defined]
+        return unbox(stored) if self.is_boxed else stored
 
 
 def labelled(names: list[str], paths: list[Path]) -> list[str]:
@@ -79,7 +81,7 @@ class Anatomy:
         self._spine = {path[:i] for path in self.returned for i in range(len(path))}
         state, _ = self.split(inputs, result)
         found = [
-            Place(path, name, isinstance(node, GuardState))
+            Place(path, name, isinstance(node, GuardState), holds(node, is_variable))
             for key, part in state.items()
             for path, node in nodes(part, (DictKey(key),))
             if is_monitor(node)

@@ -4,8 +4,8 @@ import dataclasses
 import functools
 import operator
 import pathlib
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent import futures
 
 import jax
 import numpy as np
@@ -28,7 +28,7 @@ from jaxstats._watch.recording import Recording
 from jaxstats._watch.totals import Totals, logged_counts, row_at
 from jaxstats._watch.voice import Voice
 
-_QUEUE, _LINGER = 1024, 0.5
+_QUEUE, _LINGER = 1024, 1.0
 
 
 @dataclasses.dataclass
@@ -36,7 +36,7 @@ class Called:
     """One call of the step. `steps` is known once the scribe has come to it."""
 
     copy: Copy[Reading]
-    lap: Future[Lap]
+    lap: futures.Future[Lap]
     is_timed: bool
     steps: range = range(0)
 
@@ -56,6 +56,13 @@ class Outset:
 
 
 Job = Callable[[], object]
+
+
+def _leading_calls(items: Sequence[Called | Job]) -> Iterator[Called]:
+    for item in items:
+        if not isinstance(item, Called):
+            return
+        yield item
 
 
 class Scribe:
@@ -132,8 +139,11 @@ class Scribe:
         calls = [first]
         if first.lap.result().compiled or self._count is None:
             return calls
-        for call in rest:
-            if not (isinstance(call, Called) and call.lap.done()):
+        later = list(_leading_calls(rest))
+        # The host runs ahead. Chasing the device would make many small, costly batches.
+        futures.wait([call.lap for call in later[-1:]], _LINGER)
+        for call in later:
+            if not call.lap.done():
                 break
             is_alike = (call.copy.layout, call.is_timed) == (
                 first.copy.layout,
