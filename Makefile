@@ -3,10 +3,13 @@ VENV ?= .venv
 # The GPU compiler that `make counts` uses needs Linux, and Python 3.12 or newer.
 NEWEST_PYTHON ?= $(shell [ "$$(uname)" = Linux ] && bash .ci/find-python newest)
 
-.PHONY: demo test lint bench counts
+.PHONY: demo notebooks test lint bench counts
 
 demo: $(VENV)/.all
 	$(VENV)/bin/python examples/train_char_lm.py $(ARGS)
+
+notebooks: $(VENV)/.test
+	$(VENV)/bin/python notebooks/execute.py
 
 test: $(VENV)/.test
 	$(VENV)/bin/python -m pytest -n 2 --dist worksteal $(ARGS)

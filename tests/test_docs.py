@@ -33,7 +33,7 @@ def test_code_and_its_output(path, tmp_path, monkeypatch, capsys):
     lines = "".join(blocks(path, "text")).splitlines()
     for command in (x for x in lines if x.startswith("$ jaxstats ")):
         assert cli.main(shlex.split(command)[2:]) < 2
-    printed = "".join(capsys.readouterr()).replace(f"{tmp_path}/", "")
+    printed = "".join(capsys.readouterr())
     assert [x for x in lines if not x.startswith("$") and not re.search(as_pattern(x), printed)] == [], printed
     assert "failed" not in printed
 

@@ -81,3 +81,7 @@ def test_notebooks(path):
     notebook = nbclient.execute(nbformat.read(path, 4), timeout=200)
     shown = {kind for cell in notebook.cells for output in cell.get("outputs", ()) for kind in output.get("data", ())}
     assert {"image/png", "text/html"} <= shown
+    assert ("Cell In[1]:18  features = jnp.log(" in str(notebook)) == (path.stem == "post_mortem")
+    assert "failed" not in str(notebook)
+    saved = nbformat.read(path, 4).cells
+    assert [bool(x.get("outputs")) for x in saved] == [bool(x.get("outputs")) for x in notebook.cells], "make notebooks"

@@ -2,6 +2,7 @@
 
 import dataclasses
 import html
+import os
 
 from jaxstats._core.display import printable
 
@@ -11,7 +12,8 @@ class Explanation:
     """The origin of a NaN or an infinity.
 
     Attributes:
-      file, line: the innermost line of your code at the origin.
+      file, line: the innermost line of your code at the origin. In a notebook, the
+        file is the cell, such as "Cell In[3]".
       operation: the operation there, such as "sqrt".
       phase: "input", "forward", "backward" or "update".
       cause, remedy: a sentence each. The remedy is None unless the cause is known.
@@ -28,6 +30,10 @@ class Explanation:
     source: str = ""
     details: tuple[tuple[str, str], ...] = ()
 
+    @property
+    def _place(self) -> str:
+        return f"{self.file.removeprefix(os.getcwd() + os.sep)}:{self.line}"
+
     def _rows(self) -> list[tuple[str, str]]:
         remedy = [("Try", self.remedy)] if self.remedy else []
         return [(label, printable(text)) for label, text in (*self.details, *remedy)]
@@ -37,14 +43,14 @@ class Explanation:
         return "\n  ".join(
             [
                 printable(self.cause),
-                printable(f"{self.file}:{self.line}  {self.source}".rstrip()),
+                printable(f"{self._place}  {self.source}".rstrip()),
                 *(f"{label + ':':{width}} {text}" for label, text in self._rows()),
             ]
         )
 
     def _repr_html_(self) -> str:
-        cause, file, source = (
-            html.escape(printable(x)) for x in (self.cause, self.file, self.source)
+        cause, place, source = (
+            html.escape(printable(x)) for x in (self.cause, self._place, self.source)
         )
         cell = 'style="text-align: left; vertical-align: top"'
         rows = "".join(
@@ -54,6 +60,6 @@ class Explanation:
         )
         return (
             f"<div><p><b>{cause}</b></p>"
-            f'<pre style="white-space: pre-wrap">{file}:{self.line}\n    {source}</pre>'
+            f'<pre style="white-space: pre-wrap">{place}\n    {source}</pre>'
             f"<table>{rows}</table></div>"
         )

@@ -67,8 +67,16 @@ class Line(NamedTuple):
     def text(self) -> str:
         return linecache.getline(self.file, self.number).strip()
 
+    @property
+    def file_or_cell(self) -> str:
+        """A notebook's cells have temporary files, which tell the user nothing."""
+        ipython = sys.modules.get("IPython")
+        shell = ipython and ipython.get_ipython()
+        cell = shell and shell.compile.format_code_name(self.file)
+        return " ".join(cell) if cell else self.file
+
     def __str__(self) -> str:
-        return f"{os.path.basename(self.file)}:{self.number} in {self.function}"
+        return f"{os.path.basename(self.file_or_cell)}:{self.number} in {self.function}"
 
 
 def _is_machinery(line: Line) -> bool:

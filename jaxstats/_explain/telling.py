@@ -29,7 +29,13 @@ def at_line(
     details: Sequence[tuple[str, str]] = (),
 ) -> Explanation:
     return Explanation(
-        line.file, line.number, operation, phase, *cause, line.text, tuple(details)
+        line.file_or_cell,
+        line.number,
+        operation,
+        phase,
+        *cause,
+        line.text,
+        tuple(details),
     )
 
 

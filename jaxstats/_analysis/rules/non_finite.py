@@ -53,7 +53,7 @@ def _where_it_began(evidence: Evidence, step: int) -> str:
 
 
 def advice_from(explanation: Explanation) -> str:
-    return explanation.remedy or f"look at {explanation.file}:{explanation.line}."
+    return explanation.remedy or f"look at {explanation._place}."
 
 
 def _advice(evidence: Evidence, explanation: Explanation | None) -> str:
