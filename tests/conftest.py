@@ -1,11 +1,39 @@
+"""Most of the suite's time is compilation, so it shares compiled programs, and optimises few."""
+
+import os
+import tempfile
+
 import jax
 import pytest
 
 # These test arithmetic that machine-code optimisation could change, or compute for long.
-OPTIMISED = ("test_gradients", "test_metrics", "test_clock", "test_examples")
+OPTIMISED = (
+    "test_norm_neither_overflows_nor_underflows",
+    "test_random_trees_match_float64",
+    "test_one_nan_among_millions",
+    "test_long_runs_stay_exact",
+    "test_twenty_million_float_weights_in_one_batch",
+    "test_the_demo_learns_and_skips",
+    "test_clock",
+)
+
+
+def pytest_configure(config):
+    """A cache that lasts for one run. Workers and subprocesses find it in the environment."""
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        cache = tempfile.TemporaryDirectory()
+        config.add_cleanup(cache.cleanup)
+        for name, value in (
+            ("jax_compilation_cache_dir", cache.name),
+            ("jax_persistent_cache_min_compile_time_secs", 0),
+        ):
+            jax.config.update(name, value)
+            os.environ[name.upper()] = str(value)
 
 
 @pytest.fixture(autouse=True)
-def compile_quickly(request):
-    """Most of the suite's time is compilation. XLA still simplifies and fuses; LLVM does less."""
-    jax.config.update("jax_disable_most_optimizations", request.path.stem not in OPTIMISED)
+def compile_quickly(request, monkeypatch):
+    """XLA still simplifies and fuses; LLVM does less."""
+    is_quick = not any(name in request.node.nodeid for name in OPTIMISED)
+    jax.config.update("jax_disable_most_optimizations", is_quick)
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(is_quick))

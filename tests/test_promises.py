@@ -38,7 +38,7 @@ def public_surface():
 
 
 def accepts_calls_of(released, current):
-    """Whether `current` is the signature `released` with nothing but optional arguments added."""
+    """Whether `current` is the signature `released` with nothing but defaults and optional arguments added."""
     before, after = (
         ast.parse(f"def f{re.sub('<.*?>', '...', text)}: pass").body[0].args for text in (released, current)
     )
@@ -51,7 +51,7 @@ def accepts_calls_of(released, current):
     old, new = described(before), described(after)
     return (
         [x.arg for x in after.args[: len(before.args)]] == [x.arg for x in before.args]
-        and old.items() <= new.items()
+        and all(name in new and default in (None, new[name]) for name, default in old.items())
         and all(default for name, default in new.items() if name not in old)
         and all(getattr(after, rest) or not getattr(before, rest) for rest in ("vararg", "kwarg"))
     )
@@ -75,8 +75,16 @@ def test_everything_that_was_released_is_still_there():
 def test_an_addition_cannot_hide_a_break():
     released = ["f(a, b=1, *, c=2, **rest)", "g"]
     assert broken(released, ["f(a, b=1, d=0, *, e=0, c=2, **rest)", "g", "h"]) == []
+    assert broken(released, ["f(a=0, b=1, *, c=2, **rest)", "g"]) == []
     assert broken(released, [released[0], "h"]) == ["g"]
-    for changed in ["a, d=0, b=1, *, c=2", "a, b=2, *, c=2", "a, *, b=1, c=2", "a, b=1, *, c=2, d", "a, b=1, *, d=2"]:
+    for changed in [
+        "a, b, *, c=2",
+        "a, d=0, b=1, *, c=2",
+        "a, b=2, *, c=2",
+        "a, *, b=1, c=2",
+        "a, b=1, *, c=2, d",
+        "a, b=1, *, d=2",
+    ]:
         assert broken(released, [f"f({changed}, **rest)", "g"]) == ["f"]
 
 

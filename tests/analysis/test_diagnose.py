@@ -38,7 +38,7 @@ def train(
         return (optax.apply_updates(params, updates), state, snapshot), (snapshot, js.telemetry(state))
 
     with js.RunLogger(directory, layer_names=js.layer_names(params)) as logger:
-        logger.log(jax.jit(lambda: jax.lax.scan(step, (params, tx.init(params), progress.init()), (x, y))[1])())
+        logger.log(jax.lax.scan(step, (params, tx.init(params), progress.init()), (x, y))[1])
     return {finding.kind: finding for finding in js.diagnose(js.load(directory))}
 
 
