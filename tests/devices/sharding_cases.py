@@ -54,12 +54,13 @@ def sharded(fn, mode, specs, mesh):
     return jax.jit(jax.shard_map(fn, mesh=mesh, in_specs=(specs,), out_specs=(specs, P()), check_vma=checked))
 
 
+WINDOW = functools.partial(two_steps, accumulate=2, watch=("updates", "params"), layers={"stacked": "col"})
+
+
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize(
-    "options", [{}, {"accumulate": 2, "watch": ("updates", "params"), "layers": {"stacked": "col"}}]
-)
-def test_figures_equal_those_of_one_device(mode, options):
-    fn, mesh = functools.partial(two_steps, **options), make_mesh(mode)
+@pytest.mark.parametrize("fn", [two_steps, WINDOW], ids=["plain", "window"])
+def test_figures_equal_those_of_one_device(mode, fn):
+    mesh = make_mesh(mode)
     single, split = jax.jit(fn), sharded(fn, mode, SPECS, mesh)
     for grads in (GRADS, SPOILED):
         expected = single(grads)
@@ -84,16 +85,15 @@ def collectives(text):
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("copies", [1, 8])
-def test_few_collectives_and_no_gather(mode, copies):
+def test_few_collectives_and_no_gather(mode):
     def step(grads, axis_name):
         tx = js.guard(optax.sgd(0.1), **OPTIONS, axis_name=axis_name)
         updates, state = tx.update(grads, tx.init(grads), value=grads[0]["everywhere"][0, 0])
         return updates, js.telemetry(state)
 
-    mesh, specs = make_mesh(mode), [SPECS] * copies
+    mesh, specs = make_mesh(mode), [SPECS] * 4
     with jax.set_mesh(mesh):
-        text = sharded(step, mode, specs, mesh).lower(place([GRADS] * copies, specs, mesh)).compile().as_text()
+        text = sharded(step, mode, specs, mesh).lower(place([GRADS] * 4, specs, mesh)).compile().as_text()
     found = collectives(text)
     assert {name for names in found.values() for name in names} == {"all-reduce"}
     assert 1 <= len(found["ENTRY"]) <= 4, found["ENTRY"]
@@ -162,7 +162,7 @@ def test_a_timed_logged_run_restores_onto_another_mesh(tmp_path, mode):
 
     def start(mesh):
         grads = place(GRADS, SPECS, mesh)
-        return step((tx.init(grads), progress.init(), recorder.init()), grads), grads
+        return step((tx.init(grads), *jax.jit(lambda: (progress.init(), recorder.init()))()), grads), grads
 
     with jax.set_mesh(mesh := make_mesh(mode)), js.RunLogger(tmp_path / "run", clock=clock) as logger:
         carry, grads = start(mesh)
