@@ -75,7 +75,7 @@ class Entry:
 def _peak_rate(run: Run, settings: Settings) -> Settings:
     """Other trainers' logs have no config, but they often have the learning rate."""
     keys = [] if settings else candidates(run, "rate")[:1]
-    return {f"peak {key}": cell(run[key].max()) for key in keys}
+    return {"peak learning rate": cell(run[key].max()) for key in keys}
 
 
 def _entries(
@@ -140,6 +140,8 @@ class Comparison:
             yield f"The runs call it {listed(sorted(keys))}."
         if rest := self._differing()[_MOST_SETTINGS:]:
             yield f"These settings differ too: {listed(rest)}."
+        unscored = (x.run for x in self.entries if not x.key)  # Their notes say why.
+        yield from dict.fromkeys(note for run in unscored for note in run.notes)
 
     def table(self) -> tuple[list[str], list[list[object]]]:
         """The members of a single sweep go by their settings alone."""

@@ -163,6 +163,15 @@ def test_compare_ranks_our_runs_and_others_by_the_metrics_own_direction(tmp_path
     assert "Best by loss: a." in Page(tmp_path / "page.html", "compare", *runs).text
 
 
+def test_compare_joins_rates_of_any_name_and_says_why_a_log_has_no_value(tmp_path, capsys):
+    (tmp_path / "a.csv").write_text("step,loss,lr\n1,2,0.5\n2,#DIV/0!,0.1\n3,1,0.1\n")
+    (tmp_path / "b.csv").write_text("step,loss,Learning Rate\n1,2,0.25\n2,1,0.125\n")
+    assert main(["compare", str(tmp_path / "a.csv"), str(tmp_path / "b.csv")]) == 0
+    printed = capsys.readouterr().out
+    assert printed.count("peak") == 1 and " 0.5 " in printed and " 0.25 " in printed
+    assert "a.csv, line 3: 'loss' holds '#DIV/0!'" in printed
+
+
 @pytest.mark.parametrize(
     ("config", "logged", "labels"),
     [
