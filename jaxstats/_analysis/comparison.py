@@ -72,10 +72,10 @@ class Entry:
         return ending.get(self.run.status or "", "") + verdict
 
 
-def _peak_rate(run: Run, settings: Settings) -> Settings:
+def _peak_rate(run: Run) -> Settings:
     """Other trainers' logs have no config, but they often have the learning rate."""
-    keys = [] if settings else candidates(run, "rate")[:1]
-    return {"peak learning rate": cell(run[key].max()) for key in keys}
+    keys = candidates(run, "rate")
+    return {"peak learning rate": cell(run[keys[0]].max())} if keys else {}
 
 
 def _entries(
@@ -88,12 +88,11 @@ def _entries(
             if metric is not None:
                 alike = (x for x in run if x.lower() == metric.lower())
                 key = metric if metric in run else next(alike, None)
-            found, settings = (
-                findings_by_guard(guards),
-                settings | _peak_rate(run, settings),
-            )
+            found = findings_by_guard(guards)
             name = source if len(runs) > 1 or not member else ""
-            yield Entry(name, member, run, settings, guards, found, key)
+            yield Entry(
+                name, member, run, settings or _peak_rate(run), guards, found, key
+            )
 
 
 class Comparison:
