@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxstats._core.display import cell
 from jaxstats._explain import blame
+from jaxstats._explain.blame import Value
 from jaxstats._explain.origin import Origin
 from jaxstats._explain.replay import Argument, Constant
 
@@ -27,6 +28,9 @@ _CLEAN_FIRST = (
 _GUARD_THE_OPERAND = (
     "give that branch a safe operand too: jnp.where(ok, f(jnp.where(ok, x, safe)), "
     "other)."
+)
+_STAY_WITH_LOGITS = (
+    "stay with logits: jax.nn.log_sigmoid(x), log_sigmoid(-x) or log_softmax(x)."
 )
 _FINITE_MASK = (
     "mask with a finite value such as jnp.finfo(x.dtype).min, not with an infinity."
@@ -157,21 +161,32 @@ def _lost_epsilon(origin: Origin) -> Cause | None:
 
 
 def _hidden_branch(origin: Origin) -> Cause | None:
-    # Where these have no finite gradient, they have no finite value either.
-    was_discarded = origin.is_derivative and origin.operation in (
-        "log",
-        "log1p",
-        "div",
-        "rsqrt",
-        "atanh",
-    )
-    is_hidden = origin.is_hidden and not origin.is_derivative
-    if not is_hidden and not (was_discarded and origin.exact_size is None):
+    if not origin.is_hidden or origin.is_derivative:
         return None
     return Cause(
         f"{origin.operation} is not finite here. Its value is then discarded, as by a "
         "where, but its gradient is still computed, and 0 times that is NaN.",
         _GUARD_THE_OPERAND,
+    )
+
+
+def _is_probability(operand: Value) -> bool:
+    made_by = set(operand.recipe[:3])
+    return "logistic" in made_by or {"div", "exp"} <= made_by
+
+
+def _pole(origin: Origin) -> Cause | None:
+    """The value is not finite either. It was discarded, or is not among the results."""
+    name = origin.operation
+    has_pole = name in ("log", "log1p", "div", "rsqrt", "atanh")
+    if not (origin.is_derivative and has_pole) or origin.exact_size is not None:
+        return None
+    text = f"{name} is not finite here, and neither is its gradient."
+    if name.startswith("log") and _is_probability(origin.event.operands[-1]):
+        return Cause(f"{text} A probability has rounded to 0 or 1.", _STAY_WITH_LOGITS)
+    return Cause(
+        f"{text} That is computed even if a where discards the value.",
+        f"keep the operand off that point. Under a where, {_GUARD_THE_OPERAND}",
     )
 
 
@@ -228,12 +243,8 @@ def _bad_logarithm(origin: Origin) -> Cause | None:
             "write log(1 - tanh(x)**2) as 2 * (jnp.log(2) - x - jax.nn.softplus(-2 * "
             "x)).",
         )
-    if "logistic" in made_by or {"div", "exp"} <= made_by:
-        return Cause(
-            f"{text} A probability has rounded to 0 or 1.",
-            "stay with logits: jax.nn.log_sigmoid(x), log_sigmoid(-x) or "
-            "log_softmax(x).",
-        )
+    if _is_probability(origin.event.operands[0]):
+        return Cause(f"{text} A probability has rounded to 0 or 1.", _STAY_WITH_LOGITS)
     return Cause(
         text,
         "keep the operand off that point, as in jnp.log(jnp.maximum(x, "
@@ -306,6 +317,7 @@ _RULES: tuple[Callable[[Origin], Cause | None], ...] = (
     _out_of_range,
     _lost_epsilon,
     _hidden_branch,
+    _pole,
     _overflow,
     _singular_gradient,
     _bad_logarithm,

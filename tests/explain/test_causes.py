@@ -169,3 +169,17 @@ def test_the_constants_in_a_remedy_suit_the_type(dtype):
 
 def test_a_library_function_that_marks_a_case_with_a_constant_is_named():
     assert "logpdf" in js.explain(lambda x: jax.scipy.stats.gamma.logpdf(x, 2), jnp.array(-1.0)).cause
+
+
+@pytest.mark.parametrize("label", [0, 1])
+def test_a_probability_of_0_that_shows_only_in_the_gradient(label):
+    def loss(logits):
+        return -(jax.nn.one_hot(label, 2) * jnp.log(jax.nn.softmax(logits))).sum()
+
+    found = js.explain(jax.grad(loss), jnp.array([0.0, 200.0]))
+    assert "log_softmax" in found.remedy and "where" not in found.cause
+
+
+def test_a_value_that_is_only_left_out_of_the_results_is_not_said_to_be_discarded():
+    found = js.explain(jax.grad(lambda x: jnp.log(x).sum()), jnp.zeros(2))
+    assert "is then discarded" not in found.cause and found.remedy.startswith("keep the operand off")
