@@ -59,6 +59,9 @@ class Curve:
         """A loss around 0, as a policy's is, has no level to rise from or stay at."""
         return bool((self.values[:1] > 0).any() and np.mean(self.values < 0) < 0.02)
 
+    def until(self, step: int) -> "Curve":
+        return Curve(self.steps[self.steps <= step], self.values[self.steps <= step])
+
     def near(self, step: int) -> float:
         place = np.searchsorted(self.steps, step)
         return float(np.median(self.values[max(place - 3, 0) : place + 3]))

@@ -95,7 +95,9 @@ def unchecked(signals: Signals) -> Iterator[str]:
             "the gradients: log jaxstats.telemetry(opt_state), or name their norm with "
             "--key"
         )
-    if not evidence.health:
+    if not evidence.health and signals.own_key("health/step"):
+        yield "what health examines: that takes a step that is applied"
+    elif not evidence.health:
         what = (
             "learning rate, initialisation, underflow, rounding and the optimizer's "
             "state"

@@ -23,6 +23,7 @@ HEALTHY = {
     "examples": 4096,
     "junk": 0,
     "shock": 1.0,
+    "surge": 1.0,
 }
 
 
@@ -39,9 +40,10 @@ def trainer(stored, computed, scale):
         logits = jax.nn.relu(x.astype(computed) @ params["hidden"]) @ params["out"]
         return optax.softmax_cross_entropy_with_integer_labels(logits.astype("float32"), y).mean()
 
-    def train(rate, eps, cap, init, weight, examples, junk, shock):
+    def train(rate, eps, cap, init, weight, examples, junk, shock, surge):
         scaler = js.GradScaler(scale, max_scale=scale) if scale else None
-        tx = js.guard(optax.adam(rate, eps=eps), max_grad_norm=cap, scaler=scaler, health=True)
+        adam = optax.adam(lambda count: rate * jnp.where(count // 30 == 1, surge, 1), eps=eps)
+        tx = js.guard(adam, max_grad_norm=cap, scaler=scaler, health=True)
 
         def step(carry, i):
             params, state = carry
@@ -136,6 +138,25 @@ STRETCH = (np.arange(300) >= 150) & (np.arange(300) < 175)
 )
 def test_rules_on_the_loss_need_nothing_else(tmp_path, series, kinds):
     assert [x.kind for x in diagnosed(tmp_path, **series)] == kinds
+
+
+def test_a_loss_that_levels_off_near_its_start_is_not_passed_as_healthy(tmp_path):
+    guessing = np.log(4) + 0.08 * np.exp(-np.arange(300) / 20) + 0.01 * NOISE
+    (finding,) = diagnosed(tmp_path / "guessing", loss=guessing)
+    assert (finding.title, finding.serious) == ("The loss has barely moved", False)
+    assert diagnosed(tmp_path / "still falling", loss=np.linspace(1.47, 1.38, 300) + 0.01 * NOISE) == []
+
+
+def test_a_loss_that_was_thrown_back_to_its_start_is_not_told_to_raise_the_rate(tmp_path):
+    loss = np.interp(np.arange(300), [0, 10, 20, 30, 45], [1.4, 1.4, 0.7, 4, 1.4]) + 0.02 * NOISE
+    finding = diagnosed(tmp_path, loss=loss)[0]
+    assert finding.title == "The loss ends where it began" and finding.advice.startswith("lower the learning rate")
+
+
+def test_a_rate_that_does_its_harm_between_two_examinations(tmp_path):
+    run = train(tmp_path, rate=1e-3, surge=1000.0)
+    assert run["layers/hidden/update_ratio"].max() < 0.03 and run["layers/out/update_ratio"].max() < 0.03
+    assert js.diagnose(run)[0].kind == "learning_rate_high"
 
 
 def test_a_lasting_blow_up_is_no_burst_of_spikes(tmp_path):

@@ -7,7 +7,7 @@ from jaxstats._analysis.evidence import Evidence
 from jaxstats._analysis.finding import ENOUGH, Finding, Findings, number, some_of, span
 from jaxstats._analysis.keys import candidates
 
-_BEFORE_A_JUMP = 40  # Logged steps.
+_BEFORE_A_JUMP, _LONG = 40, 200  # Logged steps.
 
 
 def _best_held(loss: Curve) -> tuple[float, int]:
@@ -140,6 +140,11 @@ def loss_jump(evidence: Evidence) -> Findings:
 def _why_still(evidence: Evidence) -> tuple[str, str] | None:
     """A reason that the log shows, and advice for it."""
     signals, run = evidence.signals, evidence.run
+    if (calls := signals.own_key("guard/step_count")) and not run[calls].any():
+        return (
+            "The guard has counted no update.",
+            "call the optimizer's update in the step, and keep the state it returns.",
+        )
     rates = [key for key in candidates(run, "rate") if key in run]
     if rates and not any(run[key].any() for key in rates):
         return (
@@ -171,23 +176,34 @@ def _why_still(evidence: Evidence) -> tuple[str, str] | None:
     return None
 
 
+def _gain_on_held_out(evidence: Evidence) -> float:
+    """The share by which the evaluation loss fell, if by more than its noise."""
+    values = Curve.of(evidence.run, evidence.evaluation_key).values
+    if len(values) < 3 or values[0] - values[-1] <= 3 * noise_of(np.diff(values)):
+        return 0.0
+    return float((values[0] - values[-1]) / abs(values[0]))
+
+
+def _has_levelled_off(loss: Curve) -> bool:
+    """Whether its last quarter is no better than its second."""
+    _, second, _, last = map(np.median, np.array_split(loss.values, 4))
+    return len(loss) >= _LONG and second - last < 0.01 * second
+
+
 def not_learning(evidence: Evidence) -> Findings:
     loss = evidence.loss
     if len(loss) < ENOUGH:
         return
     count = max(3, min(len(loss) // 20, 10))
-    first, last = (
-        np.median(loss.values[:count]),
-        np.median(loss.values[-len(loss) // 4 :]),
-    )
-    first = max(first, loss.values[0] - 3 * loss.noise)
-    if abs(first - last) > max(0.02 * abs(first), 3.5 * loss.noise / np.sqrt(count)):
+    first = max(np.median(loss.values[:count]), loss.values[0] - 3 * loss.noise)
+    last = np.median(loss.values[-len(loss) // 4 :])
+    # Fine-tuning may gain less than the training loss can show.
+    gain = _gain_on_held_out(evidence)
+    margin = max(0.02 * abs(first), 3.5 * loss.noise / np.sqrt(count))
+    is_still = abs(first - last) <= margin and gain <= 0.005
+    is_slow = abs(first - last) < 0.1 * first and gain < 0.05
+    if not is_still and not (is_slow and _has_levelled_off(loss)):
         return
-    held_out = Curve.of(evidence.run, evidence.evaluation_key).values
-    if len(held_out) >= 3 and held_out[0] - held_out[-1] > max(
-        0.005 * abs(held_out[0]), 3 * noise_of(np.diff(held_out))
-    ):
-        return  # Fine-tuning may gain less than the training loss can show.
     reason = _why_still(evidence)
     # A log that begins late may be that of a run which has converged.
     is_whole = loss.steps[0] <= 0.1 * loss.steps[-1]
@@ -195,22 +211,23 @@ def not_learning(evidence: Evidence) -> Findings:
         is_whole and loss.has_level and loss.noise < 0.25 * first
     ):
         return
+    title = "The loss never moved" if is_still else "The loss has barely moved"
     why, advice = reason or (
-        "",
-        "try a higher learning rate, and check that the updates are applied and the "
-        "labels fit the inputs.",
+        "" if is_still else "That may be right for a model that was trained before.",
+        "check that the updates are applied and the labels fit the inputs, and then "
+        "raise the learning rate.",
     )
+    low, high = loss.smooth.min(), loss.smooth.max()
+    if reason is None and high - first > max(0.25 * first, 8 * loss.noise):
+        title = "The loss ends where it began"
+        why = f"Between, it ranged from {number(low)} to {number(high)}."
+        advice = "lower the learning rate, and check that the labels fit the inputs."
     text = (
         f"It is {number(first)} at first and {number(last)} at the end, with a noise "
         f"of {number(loss.noise)}. {why}"
     )
     yield Finding(
-        "not_learning",
-        "The loss never moved",
-        span(loss.steps),
-        text.strip(),
-        advice,
-        serious=True,
+        "not_learning", title, span(loss.steps), text.strip(), advice, bool(is_still)
     )
 
 

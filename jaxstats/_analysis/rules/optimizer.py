@@ -99,6 +99,17 @@ def _setback(loss: Curve) -> str | None:
     return None
 
 
+def _has_leapt(steps: np.ndarray, params: np.ndarray, loss: Curve) -> bool:
+    """Whether large updates fell between two looks, and threw the loss back by then.
+
+    They leave the parameters so large that later updates seem small.
+    """
+    leaps = params[1:] / params[:-1]
+    least_ratios = leaps ** (1 / np.diff(steps)) - 1
+    ends = steps[1:][(leaps >= 3) & (least_ratios >= 0.01)]
+    return len(ends) > 0 and _setback(loss.until(ends[-1])) is not None
+
+
 def learning_rate_high(evidence: Evidence) -> Findings:
     steps, updates, params = _update_ratios(evidence)
     if not len(steps):
@@ -110,15 +121,22 @@ def learning_rate_high(evidence: Evidence) -> Findings:
     usual = np.median(ratios) if evidence.loss.has_level else ratios.max() / 2
     is_plain = growth >= 3 and usual >= 0.05
     setback = _setback(evidence.loss) or ""
-    if not is_high or not (setback or is_plain):
+    if is_high and (setback or is_plain):
+        facts = (
+            f"An update changed the parameters by up to {number(ratios.max())} of "
+            f"their norm, which went from {number(params[0])} to {number(params[-1])}."
+        )
+    elif _has_leapt(steps, params, evidence.loss):
+        i = np.argmax(params[1:] / params[:-1])
+        facts = (
+            f"The parameters' norm went from {number(params[i])} to "
+            f"{number(params[i + 1])} within {steps[i + 1] - steps[i]} steps."
+        )
+    else:
         return
     layers: tuple[str, ...] = ()
     if health := evidence.health:
         layers = health.worst(health["update_ratio"].max(0), 0.03)
-    facts = (
-        f"An update changed the parameters by up to {number(ratios.max())} of their "
-        f"norm, which went from {number(params[0])} to {number(params[-1])}."
-    )
     yield Finding(
         "learning_rate_high",
         "The learning rate is too high",
