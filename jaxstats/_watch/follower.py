@@ -31,7 +31,8 @@ _MOST_ARGUMENTS = 256
 _WHOLE_STATE = (
     "rollback=True needs a step whose first argument and first result are the whole "
     "state, with a guard in it, as in state, loss = step(state, batch). Bundle the "
-    "parameters and the optimizer's state in a tuple; with NNX, use nnx.split."
+    "parameters and the optimizer's state in a tuple. With NNX, jax.jit a step that "
+    "takes and returns (model, optimizer) as they are; nnx.split hides the guard."
 )
 
 
@@ -102,7 +103,7 @@ class Follower:
                 self.explain_failures(waits=True)
         finally:
             self._state = {}
-            self.journal.close(error)
+            self.journal.close(error, self._has_begun)
 
     def _count_before(self, args: tuple[object, ...], inputs: Named) -> int | None:
         if is_traced(inputs):

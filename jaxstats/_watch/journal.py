@@ -25,6 +25,7 @@ from jaxstats._watch.totals import Totals
 from jaxstats._watch.voice import Voice
 
 REPORT = "report.html"
+_NO_STEP = "No step was taken through the function that watch gave."
 
 
 class Journal:
@@ -80,7 +81,7 @@ class Journal:
         run = RunDirectory(self.directory).read()
         return Diagnosis(run, each_guard(run))
 
-    def close(self, error: BaseException | None) -> None:
+    def close(self, error: BaseException | None, has_begun: bool) -> None:
         voice, diagnosis = self.voice, None
         try:
             self.scribe.add(self.scribe.log_early_records)
@@ -90,6 +91,7 @@ class Journal:
                     for finding in diagnosis.findings:
                         if not is_told_at_once(finding):
                             voice.announce(finding)
+                    self._withdraw(diagnosis.findings)
         finally:
             self.scribe.stop()
             self.stopwatch.thread.shutdown(wait=False)
@@ -97,8 +99,18 @@ class Journal:
                 self.logger._close(error)
         if diagnosis:
             with voice.failures_of("writing the report"):
-                self._report(diagnosis.run.refresh(), diagnosis.verdict)
+                verdict = diagnosis.verdict if has_begun else _NO_STEP
+                ending = f"{type(error).__name__} ended the run. " if error else ""
+                self._report(diagnosis.run.refresh(), ending + verdict)
         voice.recall_failures()
+
+    def _withdraw(self, standing: list[Finding]) -> None:
+        kinds = {finding.kind for finding in standing}
+        for finding in self.voice.told:
+            if finding.kind not in kinds and not is_told_at_once(finding):
+                self.voice.advise(
+                    f'"{finding.title}" no longer stands, in view of the whole run.'
+                )
 
     def _report(self, run: Run, verdict: str) -> None:
         run = dataclasses.replace(run, source=str(self._shown_as))

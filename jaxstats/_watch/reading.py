@@ -158,7 +158,7 @@ class Reader:
             self._say(
                 "found no guard in the step's results or NNX arguments, so it sees no "
                 "gradients and cannot resume. Wrap the optimizer in jaxstats.guard, "
-                "and return its state or its jaxstats.telemetry."
+                "and return its state or, as after nnx.split, its jaxstats.telemetry."
             )
         return {
             label: {key: PARTS[key].shown(x) for key, x in place.stored(state).items()}

@@ -112,6 +112,11 @@ class Scribe:
         step = round(steps[known].sum() + (count - counts[known].sum()) / self._pace)
         if self._count is None and (files := segments(self._directory)):
             stamped_at = max(path.stat().st_mtime for path in files.values())
+            if (last := run["step"].max(initial=0)) > step:
+                self._voice.advise(
+                    f"the log in this directory reaches step {last}, and the state is "
+                    f"that of step {step}. The steps after it are kept as abandoned."
+                )
         row = row_at(run, step)
         self.totals.go_to(step, row, stamped_at if row else 0.0)
         self._count = count

@@ -22,6 +22,7 @@ class Voice:
         on_finding: Callable[[Finding], object] | None,
     ) -> None:
         self.outputs = outputs
+        self.told: list[Finding] = []
         self._bar, self._on_finding = bar, on_finding
         self._said: set[Hashable] = set()
         self._failures: collections.Counter[str] = collections.Counter()
@@ -39,6 +40,7 @@ class Voice:
         """A finding with a title that was heard before needs a new `occasion`."""
         if self.outputs is None or not self._is_new((finding.title, occasion)):
             return
+        self.told.append(finding)
         with self.failures_of("passing a finding to the writers"):
             step, text = finding.steps[1], repr(finding)
             self.outputs.alert(step, printable(finding.title), text, finding.serious)

@@ -121,3 +121,36 @@ def test_a_bad_record_is_told_and_costs_no_other(tmp_path):
         step.log({"table": jnp.ones((2, 2))})
         step.log({"valid/loss": 1.0})
     assert "logging failed" in out.getvalue() and js.load(tmp_path)["valid/loss"].tolist() == [1]
+
+
+def test_a_finding_that_the_whole_run_refutes_is_withdrawn(tmp_path):
+    out, rng = io.StringIO(), np.random.default_rng(0)
+    with js.watch(lambda loss: {"loss": loss}, tmp_path, writers=[js.ProgressBar(out)]) as step:
+        for i in range(1, 701):
+            step(np.float32(2 - np.clip(i - 550, 0, 100) / 100 + 0.01 * rng.normal()))
+            if i % 50 == 0:
+                with step.pause():
+                    pass
+    assert '"The loss never moved" no longer stands' in out.getvalue() and js.diagnose(js.load(tmp_path)) == []
+
+
+def test_a_step_that_forgets_the_update_is_told_so(tmp_path):
+    def step(state, batch):
+        return state, {"loss": np.float32(2 + 0.1 * batch["y"].mean())}
+
+    (finding,) = Watched(tmp_path, batches(100), step).findings
+    assert "The guard has counted no update" in finding.evidence
+
+
+def test_the_last_line_says_if_the_step_was_never_called_or_the_run_crashed(tmp_path):
+    assert "No step was taken" in Watched(tmp_path / "unused", []).printed
+    with pytest.raises(KeyError), js.watch(STEP, tmp_path, writers=[js.ProgressBar(out := io.StringIO())]) as step:
+        plain(step, init(), batches(40))
+        raise KeyError
+    assert out.getvalue().splitlines()[-1].startswith("jaxstats: KeyError ended the run.")
+
+
+def test_a_fresh_state_in_an_old_directory_says_what_it_abandons(tmp_path):
+    old = Watched(tmp_path, batches(5))
+    assert "abandoned" not in Watched(tmp_path, batches(2), state=old.state).printed
+    assert "reaches step 7, and the state is that of step 0" in Watched(tmp_path, batches(2)).printed

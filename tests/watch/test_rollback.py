@@ -14,13 +14,13 @@ def shifted(count, steps, by=20.0):
         yield batch | {"y": batch["y"] + np.float32(by * (i in steps))}
 
 
-def spoiling(spoil, when):
+def spoiling(spoil, when, train_step=STEP):
     """A step that spoils its state on some calls."""
     calls = []
 
     def step(state, batch):
         calls.append(None)
-        return STEP(spoil(state) if when(len(calls), state) else state, batch)
+        return train_step(spoil(state) if when(len(calls), state) else state, batch)
 
     return step
 
@@ -90,3 +90,22 @@ def test_a_state_in_pieces_is_refused(tmp_path):
 
     with pytest.raises(ValueError, match="the whole state"), js.watch(step, tmp_path, rollback=True) as watched:
         watched(*init(), next(batches(1)))
+
+
+def test_nnx_objects_roll_back_as_the_pytrees_that_they_are(tmp_path):
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    model = nnx.Linear(3, 1, rngs=nnx.Rngs(0))
+    state = model, nnx.Optimizer(model, js.guard(optax.adam(0.02)), wrt=nnx.Param)
+
+    @jax.jit
+    def train_step(state, batch):
+        model, optimizer = state
+        loss, grads = nnx.value_and_grad(lambda model: jnp.mean((model(batch["x"])[:, 0] - batch["y"]) ** 2))(model)
+        optimizer.update(model, grads)
+        return (model, optimizer), {"loss": loss}
+
+    spoilt = spoiling(thrown_off, lambda call, _: call == 300, train_step)
+    seen = Watched(tmp_path, batches(450), spoilt, state, rollback=True)
+    assert "rollback" in seen.kinds and seen.losses[-20:].mean() < 1.3
+    with pytest.raises(ValueError, match=r"nnx\.split hides the guard"):
+        Watched(tmp_path / "split", batches(1), train_step, nnx.state(state), rollback=True)
