@@ -9,7 +9,12 @@ import numpy as np
 from jaxstats._analysis.diagnose import Options, each_guard, findings_by_guard
 from jaxstats._analysis.diagnosis import verdict_of
 from jaxstats._analysis.finding import Finding
-from jaxstats._analysis.keys import candidates, direction_by_name, users_keys
+from jaxstats._analysis.keys import (
+    candidates,
+    direction_by_name,
+    evaluation_losses,
+    users_keys,
+)
 from jaxstats._analysis.run import Run, listed
 from jaxstats._analysis.signals import Signals
 from jaxstats._analysis.sweeps import Settings, named_members
@@ -78,16 +83,27 @@ def _peak_rate(run: Run) -> Settings:
     return {"peak learning rate": cell(run[keys[0]].max())} if keys else {}
 
 
+def _key_for(metric: str, run: Run) -> str | None:
+    """Letter case is free, and a loss may go by another trainer's name for it."""
+    if metric in run:
+        return metric
+    alike = [key for key in run if key.lower() == metric.lower()]
+    if evaluation_losses([metric]):
+        is_test = "test" in metric.lower()
+        alike += [x for x in evaluation_losses(run) if ("test" in x.lower()) == is_test]
+    elif metric.lower() == "loss":
+        alike += candidates(run, "loss")
+    return next(iter(alike), None)
+
+
 def _entries(
     runs: Mapping[str, Run], metric: str | None, options: Options
 ) -> Iterator[Entry]:
     for source, whole in runs.items():
         for member, (run, settings) in named_members(whole).items():
             guards = each_guard(run, **options)
-            key = next(iter(guards.values())).loss_key
-            if metric is not None:
-                alike = (x for x in run if x.lower() == metric.lower())
-                key = metric if metric in run else next(alike, None)
+            loss_key = next(iter(guards.values())).loss_key
+            key = loss_key if metric is None else _key_for(metric, run)
             found = findings_by_guard(guards)
             name = source if len(runs) > 1 or not member else ""
             yield Entry(

@@ -101,8 +101,8 @@ def _read_foreign(path: pathlib.Path, step_key: str | None) -> Run:
     files = sorted(path.glob("*tfevents*")) if path.is_dir() else [path]
     if not files:
         raise ValueError(
-            f"{path}: holds neither {MANIFEST} nor TensorBoard events. Name a log file "
-            "inside it."
+            f"{path}: holds neither {MANIFEST} nor TensorBoard events. Name a run or a "
+            f"log file inside it or, to compare them all, {path / '*'}."
         )
     size = sum(file.stat().st_size for file in files)
     if size > MAX_BYTES:

@@ -124,7 +124,7 @@ def test_unusable_input_names_file_and_cause(audit, text, message):
 
 
 def test_missing_and_oversized_files(audit, tmp_path):
-    assert "No such file" in audit(tmp_path / "absent")[1] and "Name a log file" in audit(tmp_path)[1]
+    assert "No such file" in audit(tmp_path / "absent")[1] and "a log file inside" in audit(tmp_path)[1]
     with (tmp_path / "huge").open("wb") as file:
         file.truncate(2**30 + 1)
     assert "limit of 1 GiB" in audit(tmp_path / "huge")[1]

@@ -84,3 +84,10 @@ def test_a_run_that_is_stuck_does_not_push_the_good_ones_out(tmp_path):
     for key in ("accuracy", "other"):
         low, high = js.plot.compare(js.load(tmp_path), key).get_ylim()
         assert low < 0.1 and 0.9 < high < 1
+
+
+def test_a_run_that_starts_high_and_stays_there_is_in_view(tmp_path):
+    losses = np.linspace([0.37, 0.37, 0.16, 1.42, 1.38], [0.1, 0.1, 0.03, 1.38, 1.37], 6)
+    with js.RunLogger(tmp_path) as logger:
+        logger.log({"loss": losses}, step=range(6), axes=("step", "seed"))
+    assert js.plot.compare(js.load(tmp_path), "loss").get_ylim()[1] > 1.42

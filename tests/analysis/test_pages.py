@@ -163,6 +163,18 @@ def test_compare_ranks_our_runs_and_others_by_the_metrics_own_direction(tmp_path
     assert "Best by loss: a." in Page(tmp_path / "page.html", "compare", *runs).text
 
 
+def test_compare_knows_a_loss_under_another_name_and_draws_it_once(tmp_path, capsys):
+    for name in "ab":
+        write(tmp_path / name, {"loss": FALLING, "valid/loss": FALLING + 1})
+    rows = (f"{i},{x},0,{x}" for i, x in enumerate(FALLING))
+    (tmp_path / "c.csv").write_text("\n".join(["step,train_loss,test_loss,val_loss", *rows]))
+    runs = [tmp_path / name for name in ("a", "b", "c.csv")]
+    best = ranking(capsys, *runs, "--metric", "valid/loss")[1]
+    assert best[1] == "c.csv" and float(best[2]) == pytest.approx(np.median(FALLING[-5:]), 1e-4)
+    Page(tmp_path / "page.html", "compare", *runs)
+    assert (tmp_path / "page.html").read_text().count("<img") == 2
+
+
 def test_compare_joins_rates_of_any_name_and_says_why_a_log_has_no_value(tmp_path, capsys):
     (tmp_path / "a.csv").write_text("step,loss,lr\n1,2,0.5\n2,#DIV/0!,0.1\n3,1,0.1\n")
     (tmp_path / "b.csv").write_text("step,loss,Learning Rate\n1,2,0.25\n2,1,0.125\n")

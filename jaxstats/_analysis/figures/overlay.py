@@ -44,10 +44,13 @@ def _top(curves: list[np.ndarray], is_worse: bool) -> float:
     if is_worse:
         usual = max(tops[0], np.quantile([x[0] for x in curves], 0.5, method="lower"))
         reach = 3 * max(usual - bottom, 0.1 * abs(usual))
+        # A run that only starts badly has not diverged, so it gets more room.
+        calm = [x.max() for x in curves if x.max() - x[0] < 0.1 * reach]
+        reach = max([reach, *(x - bottom for x in calm if x - bottom < 3 * reach)])
     else:
         usual = tops[(len(tops) - 1) // 2]
         reach = 100 * max(usual - bottom, abs(usual)) or np.inf
-    return float(tops[tops <= bottom + reach].max(initial=usual))
+    return float(tops[tops - bottom <= reach].max(initial=usual))
 
 
 def _limits(series: Sequence[Series], direction: int) -> tuple[float, float] | None:

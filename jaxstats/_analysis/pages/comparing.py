@@ -71,7 +71,8 @@ def _figures(comparison: Comparison) -> Iterator[Figure]:
         yield _figure(metric, caption, part, comparison.direction, is_crowded)
     drawn = {(i, x.key) for i, x in enumerate(entries)}
     for title, keys in _other_keys(entries):
-        new = {(i, key) for i, key in enumerate(keys) if key} - drawn
+        logged = {(i, x) for i, x in enumerate(keys) if x and x in entries[i].run}
+        new = logged - drawn
         if new and (series := _series(entries, keys)):
             drawn |= new
             names = sorted({str(key) for _, key in new})

@@ -45,7 +45,7 @@ def _speed(run: Run) -> Facts:
     yield "Training time", _duration(seconds)
     apart = {word: run.get(f"{prefix}time/{x}", [0])[-1] for x, word in _APART.items()}
     if parts := [f"{_duration(x)} {word}" for word, x in apart.items() if x >= 0.05]:
-        yield "Time apart", ", ".join(parts)
+        yield "Time besides training", ", ".join(parts)
     rates = (
         [f"{number(run[f'{prefix}device/count'][-1] / seconds)} steps/s"]
         if seconds
