@@ -1,5 +1,6 @@
 """Most of the suite's time is compilation, so it shares compiled programs, and optimises few."""
 
+import gc
 import os
 import tempfile
 
@@ -16,6 +17,9 @@ OPTIMISED = (
     "test_the_demo_learns_and_skips",
     "test_clock",
 )
+
+# Tracing makes many small objects, and each full collection walks all of JAX's caches.
+gc.set_threshold(100_000)
 
 
 def pytest_configure(config):
