@@ -18,21 +18,14 @@ LOGITS, LABELS = RNG.normal(size=(60, 6)).astype("f") - np.array([0, 0, 0, 0, 99
 
 def check(metric, inputs, expected):
     """Over uneven batches in order, and merged either way round, with weights and with a mask."""
+    empty, (update, merge, compute) = metric.init(), map(jax.jit, (metric.update, metric.merge, metric.compute))
     for weights in (WEIGHTS, WEIGHTS > 0):
-
-        @jax.jit
-        def three_ways(batches):
-            a, b, c = (metric.update(metric.init(), *batch) for batch in batches)
-            in_order = functools.reduce(lambda s, batch: metric.update(s, *batch), batches, metric.init())
-            merged = (
-                metric.merge(metric.merge(a, b), c),
-                metric.merge(a, metric.merge(b, metric.merge(c, metric.init()))),
-            )
-            return [metric.compute(state) for state in (in_order, *merged)]
-
         batches = list(zip(*(np.split(x, [7, 40]) for x in (*inputs, weights)), strict=True))
-        assert_close(three_ways(batches), [expected(weights.astype(float))] * 3)
-    assert np.isnan(metric.compute(metric.init()))
+        a, b, c = (update(empty, *batch) for batch in batches)
+        in_order = functools.reduce(lambda state, batch: update(state, *batch), batches, empty)
+        merged = merge(merge(a, b), c), merge(a, merge(b, merge(c, empty)))
+        assert_close([compute(state) for state in (in_order, *merged)], [expected(weights.astype(float))] * 3)
+    assert np.isnan(compute(empty))
 
 
 def moving_average(w):

@@ -1,6 +1,7 @@
 import pytest
 
 from jaxstats._analysis import diagnose
+from jaxstats._analysis.pages import gallery
 from jaxstats._analysis.rules.speed import idle_device
 
 
@@ -8,3 +9,9 @@ from jaxstats._analysis.rules.speed import idle_device
 def ignore_speed(monkeypatch):
     """Whether steps this small leave the device idle depends on the machine."""
     monkeypatch.setattr(diagnose, "_RULES", [x for x in diagnose._RULES if x is not idle_device])
+
+
+@pytest.fixture(autouse=True)
+def leave_figures_blank(monkeypatch):
+    """Drawing would be much of these tests' time. The tests of pages, examples and docs do draw."""
+    monkeypatch.setattr(gallery, "_png", lambda *_: b"")
