@@ -10,8 +10,7 @@ import pytest
 # These test arithmetic that machine-code optimisation could change, or compute for long.
 OPTIMISED = (
     "test_norm_neither_overflows_nor_underflows",
-    "test_random_trees_match_float64[cpu-",
-    "test_random_trees_match_float64[partitioned cpu-float32",
+    "test_random_trees_match_float64",
     "test_one_nan_among_millions",
     "test_long_runs_stay_exact",
     "test_twenty_million_float_weights_in_one_batch",
@@ -19,7 +18,7 @@ OPTIMISED = (
     "test_clock",
 )
 
-# With this, jax 0.10 compiles twice as fast; later ones ignore it. `.ci/run` also tests the kernels without it.
+# With this, jax 0.10 compiles twice as fast; later ones ignore it. `.ci/run` also tests the arithmetic without it.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters")
 
 # Tracing makes many small objects, and each full collection walks all of JAX's caches.

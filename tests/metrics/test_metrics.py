@@ -18,14 +18,15 @@ LOGITS, LABELS = RNG.normal(size=(60, 6)).astype("f") - np.array([0, 0, 0, 0, 99
 
 def check(metric, inputs, expected):
     """Over uneven batches in order, and merged either way round, with weights and with a mask."""
-    empty, (update, merge, compute) = metric.init(), map(jax.jit, (metric.update, metric.merge, metric.compute))
+    update, merge, compute = map(jax.jit, (metric.update, metric.merge, metric.compute))
+    empty = metric.init()
     for weights in (WEIGHTS, WEIGHTS > 0):
         batches = list(zip(*(np.split(x, [7, 40]) for x in (*inputs, weights)), strict=True))
         a, b, c = (update(empty, *batch) for batch in batches)
         in_order = functools.reduce(lambda state, batch: update(state, *batch), batches, empty)
         merged = merge(merge(a, b), c), merge(a, merge(b, merge(c, empty)))
         assert_close([compute(state) for state in (in_order, *merged)], [expected(weights.astype(float))] * 3)
-    assert np.isnan(compute(empty))
+    assert np.isnan(metric.compute(empty))
 
 
 def moving_average(w):
