@@ -96,6 +96,33 @@ def test_a_cause_drops_the_advice_that_it_makes_wrong(tmp_path):
     assert [x.kind for x in js.diagnose(train(tmp_path / "both", cap=0.01, init=100.0))] == ["bad_init"]
 
 
+def test_a_cap_that_halts_sgd_is_named_and_raising_it_mends_the_run(tmp_path):
+    @jax.jit
+    def descend(cap):
+        tx = js.guard(optax.sgd(0.05), max_grad_norm=cap)
+
+        def step(carry, _):
+            loss, grads = jax.value_and_grad(lambda w: 1 + (w - 3) ** 2)(carry[0])
+            updates, state = tx.update(grads, carry[1])
+            return (carry[0] + updates, state), ({"loss": loss}, js.telemetry(state))
+
+        return jax.lax.scan(step, (jnp.zeros(()), tx.init(jnp.zeros(()))), length=100)[1]
+
+    for name, cap in {"broken": 1e-4, "mended": 10.0}.items():
+        with js.RunLogger(tmp_path / name) as logger:
+            logger.log(descend(cap))
+    (finding,) = js.diagnose(js.load(tmp_path / "broken"))
+    assert finding.kind == "not_learning" and "shrinks the usual gradient 59,99" in finding.evidence
+    assert finding.advice.startswith("raise max_grad_norm") and js.diagnose(js.load(tmp_path / "mended")) == []
+
+
+@pytest.mark.parametrize(("clipped", "is_named"), [(0.5, True), (4.0, False)])
+def test_only_heavy_clipping_is_a_suspect_in_another_trainers_log(tmp_path, clipped, is_named):
+    norms = {"grad_norm": np.full(300, 8.0), "clipped_grad_norm": np.full(300, clipped)}
+    (finding,) = diagnosed(tmp_path, loss=2 + 0.01 * NOISE, **norms)
+    assert ("16-fold" in finding.evidence) == ("max_grad_norm" in finding.advice) == is_named
+
+
 def diagnosed(directory, **series):
     with js.RunLogger(directory) as logger:
         logger.log(series, step=np.arange(len(next(iter(series.values())))) + 1)

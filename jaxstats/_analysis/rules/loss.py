@@ -8,6 +8,10 @@ from jaxstats._analysis.finding import ENOUGH, Finding, Findings, number, some_o
 from jaxstats._analysis.keys import candidates
 
 _BEFORE_A_JUMP, _LONG = 40, 200  # Logged steps.
+_USUAL_ADVICE = (
+    "check that the updates are applied and the labels fit the inputs, and then raise "
+    "the learning rate."
+)
 
 
 def _best_held(loss: Curve) -> tuple[float, int]:
@@ -176,6 +180,20 @@ def _why_still(evidence: Evidence) -> tuple[str, str] | None:
     return None
 
 
+def _heavy_clipping(evidence: Evidence) -> tuple[str, str] | None:
+    """A suspect, not a reason: Adam takes the same steps at any scale of gradient."""
+    signals = evidence.signals
+    shrinkage = signals.norm / np.fmin(signals.clipped, signals.cap)
+    shrinkage = shrinkage[np.isfinite(shrinkage)]
+    if not len(shrinkage) or (usual := np.median(shrinkage)) < 10:
+        return None
+    return (
+        f"Clipping shrinks the usual gradient {number(usual)}-fold.",
+        "raise max_grad_norm if the optimizer's steps shrink with the gradient, as "
+        f"SGD's do. Otherwise {_USUAL_ADVICE}",
+    )
+
+
 def _gain_on_held_out(evidence: Evidence) -> float:
     """The share by which the evaluation loss fell, if by more than its noise."""
     values = Curve.of(evidence.run, evidence.evaluation_key).values
@@ -212,11 +230,8 @@ def not_learning(evidence: Evidence) -> Findings:
     ):
         return
     title = "The loss never moved" if is_still else "The loss has barely moved"
-    why, advice = reason or (
-        "" if is_still else "That may be right for a model that was trained before.",
-        "check that the updates are applied and the labels fit the inputs, and then "
-        "raise the learning rate.",
-    )
+    doubt = "" if is_still else "That may be right for a model that was trained before."
+    why, advice = reason or _heavy_clipping(evidence) or (doubt, _USUAL_ADVICE)
     low, high = loss.smooth.min(), loss.smooth.max()
     if reason is None and high - first > max(0.25 * first, 8 * loss.noise):
         title = "The loss ends where it began"
