@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 import math
 import pathlib
 from collections.abc import Callable, Iterator
@@ -30,10 +31,20 @@ from jaxstats.metrics._catalog import define
 from jaxstats.metrics._definition import MetricDefinition, NumericAttributes
 
 Found = Iterator[tuple[str, Series]]
-_NO_MANIFEST = (
-    f"{MANIFEST} is missing or damaged. The records are read without its config, "
-    "incidents, rewinds and axes of vmapped runs."
-)
+
+
+def _without_manifest(directory: pathlib.Path) -> str:
+    cause = ""
+    try:
+        json.loads((directory / MANIFEST).read_text("utf-8-sig"))
+    except FileNotFoundError:
+        pass
+    except (ValueError, RecursionError) as error:
+        cause = f" ({error})"
+    return (
+        f"{MANIFEST} is missing or damaged{cause}. The records are read without its "
+        "config, incidents, rewinds and axes of vmapped runs."
+    )
 
 
 def _explanation(saved: Json) -> Explanation | None:
@@ -192,7 +203,7 @@ class RunDirectory:
         before = _with_status(self._path, read_manifest(self._path) or Manifest())
         notes = list(self._grow())
         manifest = read_manifest(self._path)  # A live run may have added keys.
-        notes += [_NO_MANIFEST] if manifest is None else []
+        notes += [_without_manifest(self._path)] if manifest is None else []
         manifest = dataclasses.replace(manifest or Manifest(), status=before.status)
         axes = manifest.axes or next(
             (x.axes for x in self._vectors.values() if x.axes), {}

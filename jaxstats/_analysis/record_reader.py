@@ -31,7 +31,9 @@ class _Block(NamedTuple):
 
 
 def _plain(block: bytes) -> bytes:
-    """The same JSON, with no quotes but those around keys."""
+    """The same JSON, with no quotes but those around keys, and line feeds."""
+    if b"\n" not in block:
+        block = block.replace(b"\r", b"\n")
     if b"\\" in block:
         block = block.replace(b"\\\\", b"\\u005c").replace(b'\\"', b"\\u0022")
     if b"N" in block or b"I" in block:
@@ -97,7 +99,7 @@ class RecordReader:
         size = _BLOCK_BYTES
         while True:
             data = self._file.read(self._file.size, size)
-            whole = data[: data.rfind(b"\n") + 1]
+            whole = data[: data.rfind(b"\n") + 1 or data.rfind(b"\r") + 1]
             if whole:
                 self._add(whole)
             elif len(data) == size:

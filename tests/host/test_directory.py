@@ -138,7 +138,8 @@ def test_a_run_knows_its_config_and_how_it_ended(tmp_path):
 def test_records_load_and_resume_without_their_manifest(tmp_path, manifest):
     record = write(tmp_path, 5, layer_names="abc")
     (tmp_path / "run.json").unlink() if manifest is None else (tmp_path / "run.json").write_text(manifest)
-    assert "run.json is missing or damaged" in js.load(tmp_path).notes[0]
+    note = js.load(tmp_path).notes[0]
+    assert "run.json is missing or damaged" in note and ("line 1 column" in note) == (manifest is not None)
     with js.RunLogger(tmp_path) as logger:
         logger.log({"loss": 7}, step=5)
     run = js.load(tmp_path)
@@ -152,8 +153,9 @@ def test_lines_that_were_saved_again_or_damaged(tmp_path):
         logger.log(record, step=[1, 2])
     path = tmp_path / "records-0001.jsonl"
     lines = [json.dumps(json.loads(line), ensure_ascii=False) for line in path.read_text().splitlines()]
-    path.write_text("\ufeff" + "\r\n\r\n".join(lines), "utf-8")
-    np.testing.assert_equal(dict(js.load(tmp_path)), record | {"step": [1, 2]})
+    for text in ("\ufeff" + "\r\n\r\n".join(lines), "\r".join(lines), "\r".join([*lines, '{"step":3,"Na'])):
+        path.write_text(text, "utf-8")
+        np.testing.assert_equal(dict(js.load(tmp_path)), record | {"step": [1, 2]})
     for line, message in [
         ('{"step":3,"NaN":oops}', "not JSON"),
         ('{"a":1}', "no step"),
