@@ -17,6 +17,7 @@ from jaxstats._analysis.load import is_part_of_a_log, load
 from jaxstats._analysis.pages import comparing, report
 from jaxstats._analysis.run import Run, members
 from jaxstats._analysis.signals import Signals
+from jaxstats._analysis.sweeps import named_members
 from jaxstats._core.checks import check_number
 from jaxstats._core.display import printable
 from jaxstats._core.history import NormHistory
@@ -167,8 +168,9 @@ def _audit(args: argparse.Namespace) -> int:
         }
         print(json.dumps(results.get("", {"runs": results}), indent=1, allow_nan=False))
     else:
-        for label, x in audits.items():
-            title = printable(f"{args.log} {label}".strip())
+        # The JSON's keys are indices, which programs rely on. People get the values.
+        for (label, x), name in zip(audits.items(), named_members(run), strict=True):
+            title = printable(f"{args.log} {name}".strip())
             print(f"{title}\n{x.as_text()}\n\n{printable(x.verdict(failures[label]))}")
     return int(any(failures.values()))
 

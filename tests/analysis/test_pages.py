@@ -198,3 +198,21 @@ def test_the_members_of_a_sweep_go_by_their_values(tmp_path, capsys, config, log
     record = {"loss": FALLING[:, None] * [2, 1]} | {key: np.tile(x, (100, 1)) for key, x in logged.items()}
     write(tmp_path, record, ("step", "lr_i"), config=config)
     assert [row[2] for row in ranking(capsys, tmp_path)] == labels
+
+
+def test_an_audit_shows_a_sweeps_values_and_keeps_indices_in_its_json(tmp_path, capsys):
+    write(tmp_path, {"grad_norm": FALLING[:, None] * [1, NAN]}, ("step", "lr"), config={"lr": [0.1, 30.0]})
+    assert main(["audit", str(tmp_path)]) == 1
+    good, bad = capsys.readouterr().out.split(str(tmp_path))[1:]
+    assert good.startswith(" lr=0.1\n") and "OK:" in good and bad.startswith(" lr=30\n") and "FAILED" in bad
+    assert main(["audit", str(tmp_path), "--json"]) == 1
+    assert list(json.loads(capsys.readouterr().out)["runs"]) == ["lr=0", "lr=1"]
+
+
+@pytest.mark.parametrize("length", [150, 151])
+def test_a_crowd_is_called_smoothed_only_if_it_is(tmp_path, report, monkeypatch, length):
+    monkeypatch.setattr(gallery, "_png", lambda *_: b"")
+    with js.RunLogger(tmp_path / "run") as logger:
+        loss = np.linspace(2, 1, length)[:, None] + np.arange(11) / 10
+        logger.log({"loss": loss}, step=np.arange(length), axes=("step", "seed"))
+    assert ("smoothed" in report(tmp_path / "run").text) == (length > 150)

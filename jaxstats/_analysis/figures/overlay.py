@@ -64,8 +64,12 @@ def _limits(series: Sequence[Series], direction: int) -> tuple[float, float] | N
     return low, _top([x.clip(low) for x in curves], direction < 0)
 
 
+def can_be_smoothed(series: Series) -> bool:
+    return len(series.steps) > _SMOOTHED_TO and not np.any(np.diff(series.steps) < 0)
+
+
 def _smoothed(series: Series) -> Series:
-    if len(series.steps) <= _SMOOTHED_TO or np.any(np.diff(series.steps) < 0):
+    if not can_be_smoothed(series):
         return series
     starts = np.linspace(0, len(series.steps), _SMOOTHED_TO, False).astype(int)
     is_finite = np.isfinite(series.values)

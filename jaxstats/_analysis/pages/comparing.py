@@ -31,7 +31,8 @@ def _figure(
     title: str, caption: str, series: Sequence[Series], direction: int, is_crowded: bool
 ) -> Figure:
     draw = functools.partial(_draw, series, direction, is_crowded)
-    caption = ", ".join(filter(None, (caption, "smoothed" * is_crowded)))
+    is_smoothed = is_crowded and any(map(overlay.can_be_smoothed, series))
+    caption = ", ".join(filter(None, (caption, "smoothed" * is_smoothed)))
     return Figure(title, caption, draw, 3.1 + 0.085 * len(series))
 
 
