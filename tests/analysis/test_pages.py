@@ -216,3 +216,21 @@ def test_a_crowd_is_called_smoothed_only_if_it_is(tmp_path, report, monkeypatch,
         loss = np.linspace(2, 1, length)[:, None] + np.arange(11) / 10
         logger.log({"loss": loss}, step=np.arange(length), axes=("step", "seed"))
     assert ("smoothed" in report(tmp_path / "run").text) == (length > 150)
+
+
+@pytest.mark.parametrize(
+    ("axes", "config", "best"),
+    [
+        (("actor_lr", "critic_lr"), {"actor_lr": [0.1, 0.2], "critic_lr": [0.3, 0.4]}, ["0.1", "0.4"]),
+        (("actor/lr", "critic/lr"), {"critic/lr": [0.3, 0.4], "actor/lr": [0.1, 0.2]}, ["0.1", "0.4"]),
+        (("actor_lr", "critic_lr"), {"model": {"critic_lr": [0.3, 0.4]}}, ["0", "0.4"]),
+        (("actor_lr", "critic_lr"), {"learning_rate": [0.3, 0.4]}, ["0", "1"]),
+    ],
+)
+def test_axes_with_like_names_lose_no_member(tmp_path, capsys, axes, config, best):
+    loss = FALLING[:, None, None] * [[2, 1], [3, 4]]
+    write(tmp_path, {"loss": loss, "grad_norm": loss}, ("step", *axes), config=config)
+    header, *rows = ranking(capsys, tmp_path)
+    assert [float(row[1]) for row in rows] == pytest.approx(np.median(FALLING[-5:]) * np.arange(1, 5), 1e-4)
+    assert [rows[0][i] for axis in axes for i, name in enumerate(header) if name.endswith(axis)] == best
+    assert main(["audit", str(tmp_path)]) == 0 and capsys.readouterr().out.count("OK:") == 4
