@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import json
 import math
 import pathlib
 from collections.abc import Callable, Iterator
@@ -21,6 +20,7 @@ from jaxstats._host.manifest import (
     VECTOR_INDEX,
     Json,
     Manifest,
+    load_json,
     read_manifest,
     segments,
 )
@@ -36,7 +36,7 @@ Found = Iterator[tuple[str, Series]]
 def _without_manifest(directory: pathlib.Path) -> str:
     cause = ""
     try:
-        json.loads((directory / MANIFEST).read_text("utf-8-sig"))
+        load_json(directory / MANIFEST)
     except FileNotFoundError:
         pass
     except (ValueError, RecursionError) as error:

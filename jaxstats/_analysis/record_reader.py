@@ -31,7 +31,7 @@ class _Block(NamedTuple):
 
 
 def _plain(block: bytes) -> bytes:
-    """The same JSON, with no quotes but those around keys, and line feeds."""
+    """The same JSON, with lines that end in LF and no quotes but those around keys."""
     if b"\n" not in block:
         block = block.replace(b"\r", b"\n")
     if b"\\" in block:
@@ -99,7 +99,8 @@ class RecordReader:
         size = _BLOCK_BYTES
         while True:
             data = self._file.read(self._file.size, size)
-            whole = data[: data.rfind(b"\n") + 1 or data.rfind(b"\r") + 1]
+            line_end = b"\n" if b"\n" in data else b"\r"
+            whole = data[: data.rfind(line_end) + 1]
             if whole:
                 self._add(whole)
             elif len(data) == size:

@@ -1,13 +1,12 @@
 """Reading the per-layer values of a run directory, a column at a time."""
 
-import json
 import math
 import pathlib
 
 import numpy as np
 
 from jaxstats._analysis.growing_file import GrowingFile
-from jaxstats._host.manifest import VECTOR_INDEX
+from jaxstats._host.manifest import VECTOR_INDEX, load_json
 from jaxstats._host.rows import STEP
 from jaxstats._host.scalars import vector_keys
 from jaxstats._host.vector_files import CHANGES
@@ -57,7 +56,7 @@ class _Array:
 class VectorReader:
     def __init__(self, directory: pathlib.Path) -> None:
         try:
-            index = json.loads((directory / VECTOR_INDEX).read_text("utf-8-sig"))
+            index = load_json(directory / VECTOR_INDEX)
             self.keys = list(
                 vector_keys(index["prefix"], index["names"], index["columns"])
             )

@@ -42,7 +42,7 @@ def read_manifest(directory: pathlib.Path) -> Manifest | None:
     """None if it is missing or damaged. Version 1 only lacks the later fields."""
     path = directory / MANIFEST
     try:
-        saved = json.loads(path.read_text("utf-8-sig"))
+        saved = load_json(path)
         version = saved["format_version"]
         if version <= FORMAT_VERSION:
             empty = vars(Manifest())
@@ -110,6 +110,10 @@ def as_json(name: str, value: object) -> Json:
         )
 
     return strict(json.loads(json.dumps(value, default=plain)))
+
+
+def load_json(path: pathlib.Path) -> Json:
+    return json.loads(path.read_text("utf-8-sig"))
 
 
 def save_json(path: pathlib.Path, content: Json) -> None:
